@@ -1,0 +1,1 @@
+"""Recipes, their data and the `moe-plugin` command."""
