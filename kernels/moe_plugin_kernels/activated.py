@@ -1,0 +1,29 @@
+"""Experts with any activation, in plain torch under ordinary autograd."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operands import check_operands
+from .rows import gather_rows, sum_rows
+from .slots import SlotOrder
+
+
+def activated_experts(
+    x: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, slots: SlotOrder, *, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """As `swiglu_experts`, for an `activation` that maps [rows, w1.shape[1]] to [rows, I], gated or not."""
+    check_operands(x, weights, w1, w2, slots, swiglu=False)
+    sizes = slots.offsets.diff().tolist()
+    # Without spare rows, nothing undefined can reach the activation or its gradient.
+    used = SlotOrder(slots.order[: sum(sizes)], slots.position, slots.offsets)
+    hidden = activation(_grouped_linear(gather_rows(x, used, backend="torch"), w1, sizes))
+    hidden = (hidden * weights.flatten().index_select(0, used.order)[:, None]).to(x.dtype)
+    return sum_rows(_grouped_linear(hidden, w2, sizes), used, backend="torch")
+
+
+def _grouped_linear(rows: Tensor, w: Tensor, sizes: list[int]) -> Tensor:
+    # The backward of unbind stacks the experts' gradients once; indexing would build a full-size one for each.
+    return torch.cat([F.linear(group, matrix) for group, matrix in zip(rows.split(sizes), w.unbind(), strict=True)])

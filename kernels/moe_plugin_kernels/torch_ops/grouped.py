@@ -1,0 +1,14 @@
+"""The product that `gate_up`, `project` and `down_backward` share."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+
+def grouped_matmul(rows: Tensor, w: Tensor, offsets: list[int], out: Tensor) -> Tensor:
+    """out[rows of e] = rows[rows of e] @ w[e]. Returns the used rows of `out`, and leaves the others alone."""
+    for expert, (start, end) in enumerate(pairwise(offsets)):
+        if start < end:
+            torch.mm(rows[start:end], w[expert], out=out[start:end])
+    return out[: offsets[-1]]

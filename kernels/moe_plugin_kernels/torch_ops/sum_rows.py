@@ -1,0 +1,25 @@
+import torch
+from torch import Tensor
+
+from ..slots import SlotOrder
+
+
+def sum_rows(rows: Tensor, slots: SlotOrder) -> Tensor:
+    """[R,W] → [S,W]: each row sums its used slots in order, in at least fp32."""
+    if rows.shape[0] == 0 or slots.position.numel() == 0:
+        return rows.new_zeros(slots.position.shape[0], rows.shape[1])
+    first, *others = slots.position.unbind(1)
+    total = _pick(rows, first)
+    if others and rows.is_floating_point():
+        total = total.to(torch.promote_types(rows.dtype, torch.float32))
+    for position in others:
+        total += _pick(rows, position)
+    return total.to(rows.dtype)
+
+
+def _pick(rows: Tensor, position: Tensor) -> Tensor:
+    picked, unused = rows.index_select(0, position.clamp(min=0)), position < 0
+    if rows.is_cpu:
+        # Far cheaper than a masked pass over every element, but a device would have to be waited for.
+        return picked.index_fill_(0, unused.nonzero()[:, 0], 0)
+    return picked.masked_fill_(unused[:, None], 0)
