@@ -1,0 +1,46 @@
+"""Whether a layer runs the Triton kernels or their torch twins."""
+
+import torch
+from torch import Tensor
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.errors import ConfigError
+from moe_plugin.notices import log_once
+from moe_plugin_kernels import Backend
+
+
+def expert_backend(config: MoEConfig, x: Tensor) -> Backend:
+    if config.experts == "torch":
+        return "torch"
+    obstacle = _obstacle(x)
+    if config.experts == "triton":
+        if obstacle and not _interpreting():
+            raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
+        return "triton"
+    if config.activation != "swiglu":
+        obstacle = f"the Triton kernels compute swiglu, not {config.activation}"
+    log_once(f"experts=auto takes torch: {obstacle}." if obstacle else "experts=auto takes triton.")
+    return "torch" if obstacle else "triton"
+
+
+def row_backend(config: MoEConfig, x: Tensor) -> Backend:
+    """For the kernels that move rows, whoever computes the experts."""
+    if config.experts == "triton":
+        return expert_backend(config, x)
+    return "torch" if _obstacle(x) else "triton"
+
+
+def _obstacle(x: Tensor) -> str | None:
+    if not x.is_cuda:
+        return "the model is not on a GPU"
+    if x.dtype == torch.float64:
+        return "the model is in float64"
+    if torch.cuda.get_device_capability(x.device) < (8, 0):
+        return "the GPU is older than Ampere"
+    return None
+
+
+def _interpreting() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret

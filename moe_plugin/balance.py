@@ -1,0 +1,122 @@
+"""The balance loss (Eq. 30) under each scope of Table 19.
+
+Every scope is one rank's share ℓ = Σₜ wₜ · N · f(t)·pₜ of the loss, for hard fractions f and token weights w, such
+that summing ℓ over token shards and averaging it over data replicas and microbatches gives the mean over balance
+batches. That is how DDP and Megatron combine gradients, so the strength does not depend on the layout.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moe_plugin.config import Scope
+from moe_plugin.errors import ConfigError
+from moe_plugin.groups import TokenGroups, summed
+from moe_plugin.routing import count_routes
+
+
+def balance_loss(scores: Tensor, experts: Tensor) -> Tensor:
+    """Eq. 30, unscaled, from `scores [T,N]` and the requested `experts [T,K]`. It reads 1 at balance."""
+    if scores.dim() != 2 or experts.dim() != 2 or len(scores) != len(experts):
+        shapes = f"{tuple(scores.shape)} and {tuple(experts.shape)}"
+        raise ConfigError(f"scores and experts have shapes {shapes}; give [T,N] and [T,K].")
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    load = relative_load(count_routes(experts, scores.shape[1]), scores.dtype)
+    return (load * scores).sum() / max(len(scores), 1)
+
+
+def relative_load(counts: Tensor, dtype: torch.dtype) -> Tensor:
+    """N·f: each count of `[...,N]` over their mean; zero where there are none."""
+    return counts.to(dtype) * counts.shape[-1] / counts.sum(-1, keepdim=True).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Each token's document, numbered alike on all ranks that share the microbatch. Some may be empty."""
+
+    index: Tensor  # [T] int64, below `count`
+    count: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """The whole step, as its prepass saw it."""
+
+    requested: Tensor  # [N] over all ranks and microbatches
+    microbatches: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one loss. The gradient of ℓ by the scores is `weights * load`."""
+
+    load: Tensor  # [N] or [T,N]: N·f
+    weights: Tensor  # [T,1], zero at padding
+
+
+@dataclass
+class Microbatch:
+    """One rank's requests in one microbatch. Scopes that pool over the same ranks share one reduction."""
+
+    experts: Tensor  # [T,K], -1 at padding
+    documents: Documents | None  # given if the instance scope is on
+    num_experts: int
+    groups: TokenGroups
+    per_token: bool  # The loop sums over tokens and divides at the end of the step.
+    dtype: torch.dtype
+
+    @cached_property
+    def requested(self) -> Tensor:
+        return count_routes(self.experts, self.num_experts)
+
+    @cached_property
+    def synchronized(self) -> Tensor:
+        return summed(self.requested, self.groups.batch)
+
+    @cached_property
+    def _by_document(self) -> Tensor:
+        assert self.documents is not None
+        bins = torch.where(self.experts < 0, -1, self.documents.index[:, None] * self.num_experts + self.experts)
+        counts = count_routes(bins, self.documents.count * self.num_experts)
+        return summed(counts.view(-1, self.num_experts), self.groups.sequence)
+
+    def share(self, scope: Scope, earlier: Tensor, window: Window | None) -> Share:
+        """`earlier [N]` holds the synchronized counts of the step's previous microbatches."""
+        if scope == "local":
+            return Share(relative_load(self.requested, self.dtype), self.local_weights())
+        if scope == "instance":
+            assert self.documents is not None
+            routes, index = self._by_document.sum(1, keepdim=True), self.documents.index
+            weights = self._weights(routes[index] * (routes > 0).sum(), 1)
+            return Share(relative_load(self._by_document, self.dtype)[index], weights)
+        if scope == "microbatch":
+            counts = self._by_document.sum(0) if self.documents else summed(self.requested, self.groups.sequence)
+            return Share(relative_load(counts, self.dtype), self._weights(counts.sum(), 1))
+        if scope == "exact_global" and window:
+            weights = self._weights(window.requested.sum(), self.groups.replicas * window.microbatches)
+            return Share(relative_load(window.requested, self.dtype), weights)
+        # In a step of one microbatch, exact_global is synchronized.
+        counts = earlier + self.synchronized if scope == "online_global" else self.synchronized
+        return Share(relative_load(counts, self.dtype), self._weights(self.synchronized.sum(), self.groups.replicas))
+
+    def local_weights(self) -> Tensor:
+        """Token weights of a mean over this rank's own tokens."""
+        return self._weights(self.requested.sum(), 1 / self.groups.shards)
+
+    def _weights(self, routes: Tensor, averaged_over: float) -> Tensor:
+        """1/tokens for a balance batch of `routes`, times the number of parts that the loop will average it over."""
+        valid = (self.experts[:, :1] >= 0).to(self.dtype)
+        if self.per_token:
+            return valid
+        return valid * (averaged_over * self.experts.shape[1]) / routes.clamp(min=1)
+
+
+def narrowest_equal(scope: Scope, groups: TokenGroups, microbatches: int) -> Scope:
+    """The narrowest scope that gives the same loss as `scope` in this layout."""
+    if scope in ("online_global", "exact_global") and microbatches == 1:
+        scope = "synchronized"
+    if scope == "synchronized" and groups.replicas == 1:
+        scope = "microbatch"
+    return "local" if scope == "microbatch" and groups.shards == 1 else scope

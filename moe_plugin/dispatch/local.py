@@ -1,0 +1,29 @@
+"""All experts are on this rank: no row moves."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moe_plugin.admission import KeptRoutes
+from moe_plugin.dispatch.protocol import DispatchSetup, Transfer, Work
+from moe_plugin_kernels import sort_slots
+
+
+class LocalDispatcher:
+    def __init__(self, setup: DispatchSetup) -> None:
+        self.setup = setup
+
+    def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
+        slots = sort_slots(kept.experts, self.setup.num_experts, self.setup.reserved_rows(len(x)))
+        return _InPlace(Work(x, kept.weights, slots))
+
+
+@dataclass(frozen=True)
+class _InPlace:
+    work: Work
+
+    def wait(self) -> Work:
+        return self.work
+
+    def combine(self, y: Tensor) -> Tensor:
+        return y

@@ -1,0 +1,107 @@
+"""Scratch memory that every rank of a group on one node can read: symmetric memory on GPUs, a mapped file on CPUs."""
+
+import contextlib
+import functools
+import os
+import socket
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_plugin.errors import ConfigError
+from moe_plugin_kernels import Peers
+
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a group's ranks run. It is the same on all of them."""
+
+    nodes: int
+    peer_access: bool  # Each rank has a GPU of its own, and can address all the others.
+
+
+def locate(group: dist.ProcessGroup) -> Placement:
+    """Collective, the first time that it is asked of a group."""
+    if group not in _placements:
+        device = torch.cuda.current_device() if torch.cuda.is_available() else None
+        nodes, devices = zip(*_from_all((socket.gethostname(), device), group), strict=True)
+        apart = len(set(nodes)) == 1 and None not in devices and len(set(devices)) == len(devices)
+        visible = apart and max(devices) < torch.cuda.device_count()
+        reaches = visible and all(d == device or torch.cuda.can_device_access_peer(device, d) for d in devices)
+        _placements[group] = Placement(len(set(nodes)), all(_from_all(reaches, group)))
+    return _placements[group]
+
+
+class PeerMemory:
+    """One for each group and device, shared by all layers. It holds nothing between two exchanges."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
+        self.size, self.rank = size, group.rank()
+        allocate = _symmetric if device.type == "cuda" else _mapped
+        buffers, self._barrier = allocate(group, device, size)
+        self.peers = Peers(buffers, torch.tensor([buffer.data_ptr() for buffer in buffers], device=device))
+
+    @staticmethod
+    def of(group: dist.ProcessGroup, device: torch.device, size: int) -> "PeerMemory":
+        """At least `size` bytes a rank. Collective when it has to grow, so all ranks must ask for the same size."""
+        by_device = _memories.setdefault(group, {})
+        if device not in by_device or by_device[device].size < size:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # Queued kernels may still read the memory that this replaces.
+            by_device[device] = PeerMemory(group, device, max(size, ALIGNMENT))
+        return by_device[device]
+
+    @contextlib.contextmanager
+    def published(self, tensors: Sequence[Tensor], starts: Sequence[int]) -> Iterator[Peers]:
+        """Inside the block, every rank's `tensors` lie at the byte offsets `starts` of its buffer."""
+        for tensor, start in zip(tensors, starts, strict=True):
+            place = self.peers.buffers[self.rank][start : start + tensor.nbytes]
+            place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        self._barrier()
+        yield self.peers
+        self._barrier()  # No rank may write again while another still reads.
+
+
+_placements: weakref.WeakKeyDictionary[dist.ProcessGroup, Placement] = weakref.WeakKeyDictionary()
+_memories: dict[dist.ProcessGroup, dict[torch.device, PeerMemory]] = {}
+
+_Allocation = tuple[tuple[Tensor, ...], Callable[[], Any]]  # every rank's buffer, and a barrier
+
+
+def _symmetric(group: dist.ProcessGroup, device: torch.device, size: int) -> _Allocation:
+    import torch.distributed._symmetric_memory as symmetric
+
+    mine = symmetric.empty(size, dtype=torch.uint8, device=device)
+    handle = symmetric.rendezvous(mine, group)
+    ranks = range(group.size())
+    buffers = tuple(mine if rank == group.rank() else handle.get_buffer(rank, (size,), torch.uint8) for rank in ranks)
+    return buffers, functools.partial(handle.barrier, channel=0)  # A kernel on the current stream; the host goes on.
+
+
+def _mapped(group: dist.ProcessGroup, device: torch.device, size: int) -> _Allocation:
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="moe-plugin-") as file:
+        path: str | None = file.name
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)  # Otherwise a full /dev/shm shows as a bus error later.
+        except OSError:
+            path = None
+        paths = _from_all(path, group)
+        if None in paths:
+            raise ConfigError(f"dispatcher=rowwise needs {size} bytes a rank in /dev/shm; enlarge it, or use alltoall.")
+        buffers = tuple(torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths)
+        dist.barrier(group)  # The mappings outlive the files.
+    return buffers, functools.partial(dist.barrier, group)
+
+
+def _from_all(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values

@@ -1,0 +1,62 @@
+"""What a dispatcher is given, and what it gives."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from moe_plugin.admission import KeptRoutes
+from moe_plugin.groups import Group, group_rank, group_size
+from moe_plugin_kernels import Backend, SlotOrder
+
+
+@dataclass(frozen=True)
+class DispatchSetup:
+    """A dispatcher is built as `dispatcher(setup)`, on every rank of `group`, at the layer's first forward."""
+
+    group: Group
+    num_experts: int
+    top_k: int
+    max_tokens: int | None  # a bound on every rank's T
+    budget: int | None  # a bound on the routes kept for one rank; None if dropless
+    backend: Backend  # for the kernels that move rows
+
+    @property
+    def ranks(self) -> int:
+        return group_size(self.group)
+
+    @property
+    def rank(self) -> int:
+        return group_rank(self.group)
+
+    @property
+    def local_experts(self) -> int:
+        return self.num_experts // self.ranks
+
+    def reserved_rows(self, tokens: int) -> int:
+        """The most routes that can reach one rank if each source has `tokens`."""
+        collapsed = self.ranks * tokens * min(self.top_k, self.local_experts)
+        return collapsed if self.budget is None else min(collapsed, self.budget)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one rank's experts are to do. Rows that no slot refers to are undefined."""
+
+    x: Tensor  # [S,H] rows, in any order
+    weights: Tensor  # [S,J] differentiable; they travel with the rows
+    slots: SlotOrder  # the slots sorted by local expert, with Eq. 26's offsets
+
+
+class Transfer(Protocol):
+    """One forward's exchange. The shared expert runs between `Dispatcher.start` and `wait`."""
+
+    def wait(self) -> Work: ...
+
+    def combine(self, y: Tensor) -> Tensor:
+        """The experts' weighted sums `[S,H]` → each token's sum `[T,H]`."""
+
+
+class Dispatcher(Protocol):
+    def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
+        """Begin to move the rows of `x [T,H]`."""

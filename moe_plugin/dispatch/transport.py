@@ -1,0 +1,87 @@
+"""Admit and dispatch: the way from a router's requests to the experts' work."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from moe_plugin.admission import Admission, KeptRoutes, check_tokens, common_tokens
+from moe_plugin.backend import row_backend
+from moe_plugin.balancer import Balancer
+from moe_plugin.config import MoEConfig
+from moe_plugin.dispatch.allgather import Gather
+from moe_plugin.dispatch.choice import build_dispatcher, check_dispatcher
+from moe_plugin.dispatch.exchange import linear_map
+from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
+from moe_plugin.errors import ConfigError
+from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
+from moe_plugin.router import RequestedRoutes
+from moe_plugin.routing import count_routes
+
+
+class Transport(nn.Module):
+    """Experts are spread over `expert_group`, and each one's width over `width_group` (expert-tensor parallelism).
+
+    The ranks of a width group first pool their tokens, and so act as one source with one set of kept routes.
+    """
+
+    def __init__(self, config: MoEConfig, expert_group: Group = None, width_group: Group = None) -> None:
+        super().__init__()
+        if config.num_experts % group_size(expert_group):
+            raise ConfigError(
+                f"num_experts={config.num_experts} must be a multiple of the {group_size(expert_group)} expert ranks."
+            )
+        check_dispatcher(config.dispatcher, expert_group)
+        self.options, self.expert_group, self.width_group = config, expert_group, width_group
+        max_tokens = config.capacity.max_tokens
+        self.admission = Admission(config, expert_group, max_tokens and max_tokens * group_size(width_group))
+        self._dispatchers: dict[tuple[torch.device, torch.dtype], Dispatcher] = {}
+
+    def start(self, x: Tensor, routes: RequestedRoutes, balancer: Balancer) -> Transfer:
+        pool, mine = None, slice(0, len(x))
+        if group_size(self.width_group) > 1:
+            pool = self._pool(x)
+            mine = slice(group_rank(pool.group) * pool.tokens, (group_rank(pool.group) + 1) * pool.tokens)
+            x, weights = linear_map(pool.send, pool.fetch, x, routes.weights)
+            routes = RequestedRoutes(gathered(padded(routes.experts, pool.tokens, -1), pool.group), weights)
+        kept: KeptRoutes = self.admission(routes)
+        if self.admission.policy is not None:
+            dropped = count_routes(routes.experts[mine].masked_fill(~kept.lost[mine], -1), self.options.num_experts)
+            balancer.count_drops(kept.weights, dropped)
+        transfer = self._dispatcher(x).start(x, kept)
+        return transfer if pool is None else _Pooled(transfer, pool)
+
+    def _pool(self, x: Tensor) -> Gather:
+        max_tokens = self.options.capacity.max_tokens
+        tokens = gathered(torch.full((1,), len(x), device=x.device), self.width_group)
+        check_tokens(tokens, len(x), max_tokens)
+        return Gather(self.width_group, len(x), common_tokens(tokens, len(x), max_tokens))
+
+    def _dispatcher(self, x: Tensor) -> Dispatcher:
+        # A module learns its device only when it is called.
+        if (x.device, x.dtype) not in self._dispatchers:
+            config, policy = self.options, self.admission.policy
+            setup = DispatchSetup(
+                group=self.expert_group,
+                num_experts=config.num_experts,
+                top_k=config.top_k,
+                max_tokens=self.admission.max_tokens,
+                budget=policy.rows if policy else None,
+                backend=row_backend(config, x),
+            )
+            self._dispatchers[x.device, x.dtype] = build_dispatcher(config.dispatcher, setup, x.device)
+        return self._dispatchers[x.device, x.dtype]
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """Sums the partial results of a width group, and hands each rank its own tokens."""
+
+    transfer: Transfer
+    pool: Gather
+
+    def wait(self) -> Work:
+        return self.transfer.wait()
+
+    def combine(self, y: Tensor) -> Tensor:
+        return linear_map(self.pool.fetch, self.pool.send, self.transfer.combine(y))[0]

@@ -1,0 +1,72 @@
+"""The process groups that a layer works in. `None` stands for this rank alone."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+
+# PyTorch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def group_size(group: Group) -> int:
+    return 1 if group is None else group.size()
+
+
+def group_rank(group: Group) -> int:
+    return 0 if group is None else group.rank()
+
+
+def summed(tensor: Tensor, group: Group) -> Tensor:
+    """The sum over `group`. `tensor` is left as it is."""
+    if group_size(group) == 1:
+        return tensor
+    total = tensor.clone()
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def gathered(tensor: Tensor, group: Group) -> Tensor:
+    """Every rank's `tensor`, joined along the first axis."""
+    if group_size(group) == 1:
+        return tensor
+    whole = tensor.new_empty(group_size(group) * len(tensor), *tensor.shape[1:])
+    _all_gather(whole, tensor.contiguous(), group=group)
+    return whole
+
+
+def scattered_sum(whole: Tensor, group: Group) -> Tensor:
+    """This rank's part of the sum over `group`: the adjoint of `gathered`."""
+    part = whole.new_empty(len(whole) // group_size(group), *whole.shape[1:])
+    _reduce_scatter(part, whole.contiguous(), group=group)
+    return part
+
+
+def padded(tensor: Tensor, rows: int, fill: int = 0) -> Tensor:
+    """`tensor [T,W]` lengthened to `rows`, for collectives that need one shape on every rank."""
+    return tensor if len(tensor) == rows else torch.nn.functional.pad(tensor, (0, 0, 0, rows - len(tensor)), value=fill)
+
+
+@dataclass(frozen=True)
+class TokenGroups:
+    """How the tokens of one layer are spread. Neither group crosses pipeline stages."""
+
+    sequence: Group  # Ranks that share one microbatch: tensor × context.
+    batch: Group  # All ranks that hold tokens: tensor × context × data.
+
+    @staticmethod
+    def data_parallel() -> "TokenGroups":
+        """Plain data parallelism over the default group."""
+        return TokenGroups(None, dist.group.WORLD if dist.is_initialized() else None)
+
+    @property
+    def shards(self) -> int:
+        return group_size(self.sequence)
+
+    @property
+    def replicas(self) -> int:
+        return group_size(self.batch) // self.shards

@@ -1,0 +1,119 @@
+"""Frozen option classes that check their own types and can be built from nested mappings."""
+
+import dataclasses
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from moe_plugin.errors import ConfigError, nearest
+
+T = TypeVar("T")
+
+_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
+
+
+class _Mismatch(Exception):
+    """A value is not of the annotated type."""
+
+
+class Options:
+    """Base of frozen dataclasses. Each field is converted to its annotation, then `check` runs.
+
+    An error's message begins with the field's name, so that `build` can prefix the path to it.
+    """
+
+    def __post_init__(self) -> None:
+        for name, hint in typing.get_type_hints(type(self)).items():
+            object.__setattr__(self, name, _field(name, getattr(self, name), hint))
+        self.check()
+
+    def check(self) -> None:
+        """Raise `ConfigError` for values that have the right type and still cannot work."""
+
+    def require(self, name: str, holds: bool, fix: str) -> None:
+        if not holds:
+            raise ConfigError(f"{name}={getattr(self, name)!r} {fix}")
+
+    def require_range(self, name: str, least: float, most: float = math.inf) -> None:
+        value = getattr(self, name)
+        bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        self.require(name, value is None or least <= value <= most, f"is out of range; it must be {bounds}.")
+
+
+def build(cls: type[T], values: Mapping[Any, Any], path: str = "") -> T:
+    """An instance of the dataclass `cls` from `values`, with errors that give each key's whole `path`."""
+    hints = typing.get_type_hints(cls)
+    for key in values:
+        if key not in hints:
+            raise ConfigError(f"{path}{key} is not a setting. {nearest(f'{path}{key}', _keys(cls, path))}")
+    for field in dataclasses.fields(typing.cast(Any, cls)):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise ConfigError(f"{path}{field.name} has no default; set it.")
+    fields = {key: _field(path + key, value, hints[key]) for key, value in values.items()}
+    try:
+        return cls(**fields)
+    except ConfigError as error:
+        raise ConfigError(path + str(error).removeprefix(path)) from None
+
+
+def _keys(cls: Any, path: str) -> list[str]:
+    keys = []
+    for name, hint in typing.get_type_hints(cls).items():
+        keys.append(path + name)
+        if dataclasses.is_dataclass(hint):
+            keys += _keys(hint, f"{path}{name}.")
+    return keys
+
+
+def _field(key: str, value: Any, hint: Any) -> Any:
+    try:
+        return _convert(key, value, hint)
+    except _Mismatch:
+        raise ConfigError(f"{key}={value!r} must be {_describe(hint)}.") from None
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        for alternative in arguments:
+            try:
+                return _convert(key, value, alternative)
+            except _Mismatch:
+                continue
+    elif origin is Literal:
+        if isinstance(value, str) and value.lower() in arguments:
+            return value.lower()
+    elif origin is tuple:
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+            if len(hints) == len(value):
+                return tuple(_convert(f"{key}[{i}]", item, hints[i]) for i, item in enumerate(value))
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return dict(value)
+    elif isinstance(value, Mapping):
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            return build(hint, value, key + ".")
+    elif hint in (int, float):
+        finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
+        if finite and (hint is float or value == int(value)):
+            return hint(value)
+    elif isinstance(value, hint):
+        return value
+    raise _Mismatch
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(arguments)
+    if origin is tuple:
+        return "[" + ", ".join("..." if item is ... else _describe(item) for item in arguments) + "]"
+    if dataclasses.is_dataclass(hint):
+        return "a mapping of " + ", ".join(field.name for field in dataclasses.fields(hint))
+    return _NOUNS.get(hint, "a mapping")

@@ -1,0 +1,66 @@
+"""Names for the parts that a third party can add, by decorator or by entry point."""
+
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from moe_plugin.errors import ConfigError, nearest
+
+T = TypeVar("T")
+
+
+class Registry:
+    """Name → part. Parts are imported on first use, so that checking a name does not import PyTorch."""
+
+    def __init__(self, group: str, **built_in: str) -> None:
+        self.group = group
+        self._paths = built_in
+        self._parts: dict[str, Any] = {}
+
+    def register(self, name: str) -> Callable[[T], T]:
+        """A decorator that adds a part under a new lower-case `name`."""
+        if name != name.lower() or name in self._paths or name in self._parts:
+            raise ConfigError(f"{self.group} cannot register {name!r}; choose a new name in lower case.")
+
+        def add(part: T) -> T:
+            self._parts[name] = part
+            return part
+
+        return add
+
+    def canonical(self, key: str, name: str, also: tuple[str, ...] = ()) -> str:
+        """`name` in lower case, if it is registered or among `also`. `key` is the setting that gave it."""
+        known = {*also, *self._paths, *self._parts}
+        if name.lower() not in known:
+            known |= entry_points(group=self.group).names
+        if name.lower() not in known:
+            raise ConfigError(f"{key}={name!r} is unknown. {nearest(name.lower(), known)}")
+        return name.lower()
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._paths:
+            return pkgutil.resolve_name(self._paths[name])
+        return self._parts[name] if name in self._parts else entry_points(group=self.group)[name].load()
+
+
+merge_rules = Registry(
+    "moe_plugin.merge_rules",
+    olmo="moe_plugin.merge:olmo",
+    routed_unit_sum="moe_plugin.merge:routed_unit_sum",
+    equal_branch_mass="moe_plugin.merge:equal_branch_mass",
+    width_proportional="moe_plugin.merge:width_proportional",
+)
+bias_controllers = Registry("moe_plugin.bias_controllers", sign="moe_plugin.bias:sign")
+capacity_policies = Registry(
+    "moe_plugin.capacity_policies",
+    rank="moe_plugin.capacity:RankCapacity",
+    expert="moe_plugin.capacity:ExpertCapacity",
+)
+dispatchers = Registry(
+    "moe_plugin.dispatchers",
+    local="moe_plugin.dispatch.local:LocalDispatcher",
+    alltoall="moe_plugin.dispatch.alltoall:AllToAllDispatcher",
+    allgather="moe_plugin.dispatch.allgather:AllGatherDispatcher",
+    rowwise="moe_plugin.dispatch.rowwise:RowwiseDispatcher",
+)

@@ -1,0 +1,90 @@
+"""Tokens → requested routes with their merge coefficients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_plugin.balance import Documents
+from moe_plugin.balancer import Balancer
+from moe_plugin.config import MoEConfig
+from moe_plugin.routing import route, weigh
+from moe_plugin.track import Track
+
+
+@dataclass(frozen=True)
+class RequestedRoutes:
+    experts: Tensor  # [T,K] int64; -1 at padding
+    weights: Tensor  # [T,K] Eq. 80's rᵢ, at least fp32; 0 at padding
+
+
+class Router(nn.Module):
+    """Score and select. The owner initialises `weight [N,H]`."""
+
+    def __init__(self, config: MoEConfig, balancer: Balancer) -> None:
+        super().__init__()
+        self.options = config
+        self.routed_scale = config.scales.routed
+        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
+        self.balancer = balancer
+        self.label: str | None = None  # The layer's name in reports, if not its path in the model.
+        self.track: Track | None = None  # Set while routes are recorded or replayed.
+
+    def forward(self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None) -> Any:
+        """`x [T,H]`; `padding [T]` is True at tokens that request nothing."""
+        if padding is not None:
+            x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
+        with torch.autocast(x.device.type, enabled=False):
+            return self._request(self.logits(x), padding, documents)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return _WideLinear.apply(x, self.weight)
+
+    def _request(self, logits: Tensor, padding: Tensor | None, documents: Documents | None) -> RequestedRoutes:
+        config, in_prepass = self.options, self.balancer.prepass is not None
+        if self.track is not None and self.track.replaying:
+            routes = weigh(logits, self.track.read(logits, config.top_k, in_prepass), config.score)
+        else:
+            groups = {"num_groups": config.num_groups, "group_top_k": config.group_top_k}
+            routes = route(logits, config.top_k, config.score, self.balancer.bias, **groups)
+            if self.track is not None:
+                self.track.write(routes.experts, in_prepass)
+        experts = routes.experts
+        weights = self.routed_scale * (routes.probs if config.normalize else routes.affinities)
+        if padding is not None:
+            experts, weights = experts.masked_fill(padding[:, None], -1), weights.masked_fill(padding[:, None], 0)
+        return RequestedRoutes(experts, self.balancer(weights, logits, routes.scores, experts, documents))
+
+
+def routers_in(model: nn.Module | Sequence[nn.Module]) -> dict[str, Router]:
+    """Layer name → router, for a model or a list of model chunks."""
+    root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
+    routers: dict[str, Router] = {}
+    for path, module in root.named_modules():
+        if isinstance(module, Router):
+            routers[module.label if module.label and module.label not in routers else path.rpartition(".")[0]] = module
+    return routers
+
+
+class _WideLinear(torch.autograd.Function):
+    """x·Wᵀ in at least fp32, without holding an fp32 copy of `x` for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        wide = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
+        return x.to(wide) @ weight.to(wide).T
+
+    @staticmethod
+    def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        # On a GPU, 16-bit operands keep the products on tensor cores; they still accumulate in fp32.
+        dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else by_logits.dtype
+        by_logits = by_logits.to(dtype)
+        by_x = (by_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+        by_weight = (by_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return by_x, by_weight
