@@ -1,0 +1,146 @@
+"""Lets Megatron-Core, which assumes CUDA throughout, train on a CPU over gloo.
+
+This is the only file that changes Megatron itself, and it does nothing until `run_on_cpu` is called.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Modules that Megatron imports late, after `run_on_cpu` would have looked for them.
+_LATE_MODULES = (
+    "dist_checkpointing.strategies.async_utils",
+    "dist_checkpointing.strategies.filesystem_async",
+    "dist_checkpointing.strategies.fully_parallel",
+    "dist_checkpointing.strategies.state_dict_saver",
+    "dist_checkpointing.strategies.torch",
+    "distributed.finalize_model_grads",
+    "models.gpt.gpt_layer_specs",
+    "optimizer",
+    "pipeline_parallel.schedules",
+    "transformer.moe.moe_layer",
+)
+_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+
+def run_on_cpu() -> None:
+    """Make Megatron's modules, and only them, take the CPU for their CUDA device. It lasts for the whole process.
+
+    It also turns `torch.compile` off, as Megatron's use of it needs a C++ compiler and most of a minute.
+    """
+    torch.compiler.set_stance("force_eager")
+    for name in _LATE_MODULES:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(f"megatron.core.{name}")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = _TORCH
+    random = vars(sys.modules["megatron.core.tensor_parallel.random"])
+    random["_get_cuda_rng_state"] = lambda *_, **__: torch.get_rng_state()
+    random["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
+    # Without Transformer Engine, 0.16's router reads this name but never defines it.
+    vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)
+    _redirect_tensor_methods()
+
+
+class _Proxy:
+    """`original` with some attributes replaced."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _Idle:
+    """Stands for a stream or an event: on a CPU, everything has already happened."""
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Callable[..., "_Idle"]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Idle
+
+
+class _DeviceType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch.device)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        return torch.device("cpu") if args and _is_cuda(args[0]) else torch.device(*args, **kwargs)
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, int) or str(device).startswith("cuda")
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, **kwargs: Any) -> Tensor:
+        kwargs.pop("pin_memory", None)
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _all_to_all_single(
+    output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+) -> Any:
+    splits = (s.tolist() if isinstance(s, Tensor | np.ndarray) else s for s in (output_split_sizes, input_split_sizes))
+    return dist.all_to_all_single(output, input, *splits, **kwargs)
+
+
+_CUDA = _Proxy(
+    torch.cuda,
+    current_device=lambda: "cpu",
+    current_stream=_Idle,
+    default_stream=_Idle,
+    Event=_Idle,
+    Stream=_Idle,
+    stream=lambda _: contextlib.nullcontext(),
+    synchronize=lambda *_: None,
+    is_current_stream_capturing=lambda: False,
+    get_rng_state=lambda *_: torch.get_rng_state(),
+    set_rng_state=lambda state, *_: torch.set_rng_state(state),
+    manual_seed=torch.default_generator.manual_seed,
+)
+_TORCH = _Proxy(
+    torch,
+    cuda=_CUDA,
+    device=_DeviceType("device", (), {}),
+    distributed=_Proxy(dist, all_to_all_single=_all_to_all_single),
+    **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
+)
+
+
+@functools.cache
+def _redirect_tensor_methods() -> None:
+    """A tensor's methods cannot be rebound module by module, so these look at who calls them."""
+    tensor_type = Tensor.type
+
+    def type_name(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = tensor_type(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    replacements = {"type": type_name, "cuda": lambda self, *_, **__: self, "record_stream": lambda self, _: None}
+    for name, replacement in replacements.items():
+        setattr(Tensor, name, _for_megatron(getattr(Tensor, name), replacement))
+
+
+def _for_megatron(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        from_megatron = sys._getframe(1).f_globals.get("torch") is _TORCH
+        return (replacement if from_megatron else original)(self, *args, **kwargs)
+
+    return method

@@ -1,0 +1,154 @@
+"""Our router behind Megatron's router interface."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import apply_random_logits, apply_router_token_dropping
+from torch import Tensor, nn
+
+from moe_plugin.balancer import Balancer
+from moe_plugin.config import MoEConfig
+from moe_plugin.errors import ConfigError
+from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.loop import join_loop, loop_scale
+from moe_plugin.megatron.packing import PackingRelay, documents_of
+from moe_plugin.megatron.versions import option
+from moe_plugin.router import RequestedRoutes, Router
+from moe_plugin.schedule import ever_positive
+
+# Megatron's checkpoint key. No attribute has this name, or Megatron would update the bias a second time.
+BIAS_KEY = "expert_bias"
+
+
+class PluginRouter(Router):
+    """Returns `(weights, experts)`: compact `[T,K]` for our dispatchers, dense `[T,N]` for Megatron's."""
+
+    def __init__(
+        self,
+        *,
+        options: MoEConfig,
+        relay: PackingRelay | None,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        is_mtp_layer: bool = False,
+        **_: Any,
+    ) -> None:
+        scale = functools.partial(loop_scale, config)
+        groups = TokenGroups(pg_collection.tp_cp, pg_collection.tp_dp_cp)
+        super().__init__(options, Balancer(options, groups, scale, config.calculate_per_token_loss))
+        self.config, self.relay, self.is_mtp_layer = config, relay, is_mtp_layer
+        self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        self.layer_number: int | None = None
+        self.bias = nn.Parameter(torch.empty(options.num_experts)) if config.add_bias_linear else None
+        for parameter in self.parameters():
+            if config.perform_initialization:
+                config.init_method(parameter)
+            parameter.data = parameter.data.to(config.params_dtype)
+            # Each tensor rank sees other tokens, and this flag has Megatron sum their gradients.
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+            if option(config, "moe_router_skip_muon"):
+                vars(parameter)["use_muon"] = False
+        self.to(parameter_device(config))
+        self.register_state_dict_post_hook(_to_stock_keys)
+        self.register_load_state_dict_pre_hook(_from_stock_keys)
+
+    def set_layer_number(self, layer_number: int) -> None:
+        self.layer_number = layer_number
+        self.label = f"{'mtp' if self.is_mtp_layer else 'layers'}.{layer_number - 1}"
+
+    def forward(  # type: ignore[override]
+        self,
+        hidden: Tensor,
+        padding_mask: Tensor | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
+        config = self.config
+        if self.training:
+            join_loop(config, self.balancer)
+        if config.moe_input_jitter_eps is not None:
+            hidden = hidden * torch.empty_like(hidden).uniform_(
+                1 - config.moe_input_jitter_eps, 1 + config.moe_input_jitter_eps
+            )
+        if getattr(packed_seq_params, "local_cp_size", None) and {"instance", "microbatch"} & set(
+            self.balancer.coefficients
+        ):
+            raise ConfigError(
+                "The instance and microbatch scopes need fixed context groups; turn dynamic context parallelism off."
+            )
+        tensor_rank = self.tp_group.rank() if config.sequence_parallel else 0
+        documents = None
+        if "instance" in self.balancer.coefficients:
+            documents = documents_of(
+                hidden, packed_seq_params or self._relayed_packing(), tensor_rank, self.cp_group.size()
+            )
+        padding = None if padding_mask is None else self._own_padding(padding_mask, hidden, tensor_rank)
+        routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
+        return self._dense(routes) if self.options.dispatcher == "megatron" else (routes.weights, routes.experts)
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
+        logits = logits if self.bias is None else logits + self.bias
+        return apply_random_logits(logits) if self.config.moe_router_force_load_balancing else logits
+
+    def _relayed_packing(self) -> PackedSeqParams | None:
+        packing = self.relay.packing if self.relay else None
+        if packing and self.config.recompute_granularity == "selective" and "moe" in self.config.recompute_modules:
+            raise ConfigError(
+                "This Megatron-Core does not tell a recomputed MoE layer where packed documents end, which the instance "
+                "scope needs; take moe out of recompute_modules, or upgrade Megatron-Core."
+            )
+        return packing
+
+    def _own_padding(self, mask: Tensor, hidden: Tensor, tensor_rank: int) -> Tensor:
+        length = len(hidden)
+        if self.config.sequence_parallel and len(mask) == length * self.tp_group.size():
+            # Some versions shard the mask on the first pipeline stage only.
+            mask = mask[tensor_rank * length : (tensor_rank + 1) * length]
+        if mask.shape != hidden.shape[:2]:
+            raise ConfigError(
+                f"padding_mask is {tuple(mask.T.shape)}; give [batch, sequence] = {tuple(hidden.shape[1::-1])}."
+            )
+        return mask.flatten()
+
+    def _dense(self, routes: RequestedRoutes) -> tuple[Tensor, Tensor]:
+        config, experts = self.config, routes.experts
+        # Stock dispatchers expect K routes from every token, so padding goes along at zero weight, evenly spread.
+        filler = torch.arange(experts.numel(), device=experts.device).view_as(experts) % config.num_moe_experts
+        experts = torch.where(experts < 0, filler, experts)
+        weights = routes.weights.new_zeros(len(experts), config.num_moe_experts).scatter(1, experts, routes.weights)
+        chosen = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, experts, True)
+        if config.moe_expert_capacity_factor is None:
+            return weights, chosen
+        weights, kept = apply_router_token_dropping(
+            weights,
+            chosen,
+            router_topk=config.moe_router_topk,
+            capacity_factor=config.moe_expert_capacity_factor,
+            drop_policy=config.moe_token_drop_policy,
+            pad_to_capacity=config.moe_pad_expert_input_to_capacity,
+        )
+        self.balancer.count_drops(weights, (chosen & ~kept & (routes.experts[:, :1] >= 0)).sum(0))
+        return weights, kept
+
+
+def parameter_device(config: TransformerConfig) -> torch.device:
+    if config.use_cpu_initialization or not torch.cuda.is_available():
+        return torch.get_default_device()
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _to_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, _: Any) -> None:
+    # Like stock, the checkpoint has a bias only if the job uses one. One that was loaded is never left out.
+    bias, control = state.pop(f"{prefix}balancer.bias"), router.balancer.control
+    if ever_positive(control.rate) or control.frozen or (not bias.is_meta and bias.any()):
+        state[prefix + BIAS_KEY] = bias
+
+
+def _from_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state[f"{prefix}balancer.bias"] = state.pop(prefix + BIAS_KEY, torch.zeros_like(router.balancer.bias))

@@ -1,0 +1,149 @@
+"""Which of our parts can honour a Megatron config. Nothing is ignored: a part gives way under `auto`, or is refused."""
+
+import dataclasses
+
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron import translate
+from moe_plugin.megatron.versions import graphed_modules, option
+from moe_plugin.notices import log_once, warn_once
+
+STOCK_EXPERTS = ("megatron", "transformer_engine")
+
+# Megatron settings that, when on, rule out our router, our dispatchers or our experts.
+_AGAINST_ROUTER = (
+    "moe_enable_routing_replay",
+    "moe_megakernel_backend",
+    "moe_num_hash_layers",
+    "moe_router_force_biased",
+    "moe_shortcut_connection",
+    "moe_training_matches_inference",
+    "moe_virtual_expert_load_balance",
+    "use_inference_optimized_layers",
+)
+_AGAINST_BOTH = (
+    "moe_latent_size",
+    "moe_paged_stash",
+    "overlap_dispatch_backward_with_experts_wgrad",
+    "overlap_moe_expert_parallel_comm",
+)
+_AGAINST_DISPATCHERS = (
+    *_AGAINST_BOTH,
+    "moe_ep_invariant_combine",
+    "moe_expert_capacity_factor",
+    "moe_expert_rank_capacity_factor",
+    "moe_router_padding_for_quantization",
+)
+_AGAINST_EXPERTS = (
+    *_AGAINST_BOTH,
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_tanh_clamp_scale_linear",
+    "add_bias_linear",
+    "delay_wgrad_compute",
+    "fine_grained_activation_offloading",
+    "fp4",
+    "fp8",
+    "glu_linear_offset",
+    "moe_apply_probs_on_input",
+    "moe_mlp_glu_interleave_size",
+    "moe_ncclep_zero_copy",
+)
+_MEGATRON_NAMES = {
+    "hidden_size": "hidden_size",
+    "expert_width": "moe_ffn_hidden_size",
+    "num_experts": "num_moe_experts",
+    "top_k": "moe_router_topk",
+    "shared_width": "moe_shared_expert_intermediate_size",
+    "shared_gate": "moe_shared_expert_gate",
+}
+
+
+def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
+    """`options`, with `auto` replaced by `megatron` wherever a setting of `config` needs the stock part."""
+    _check_shape(options, config)
+    _check_router(config)
+    _note_superseded(options, config)
+    against_dispatchers = _settings_on(config, _AGAINST_DISPATCHERS)
+    if config.moe_token_dispatcher_type == "flex":
+        against_dispatchers.append("moe_token_dispatcher_type=flex")
+    against_experts = _settings_on(config, _AGAINST_EXPERTS)
+    if translate.activation_of(config) is None:
+        against_experts.append(f"activation_func={getattr(config.activation_func, '__name__', 'custom')}")
+    if (option(config, "expert_gtp_weight_remat_size") or 1) > 1:
+        against_experts.append("expert_gtp_weight_remat_size")
+
+    if against_dispatchers and options.capacity.policy != "dropless":
+        raise ConfigError(
+            f"capacity.policy={options.capacity.policy} needs one of our dispatchers, and they cannot honour "
+            f"Megatron's {against_dispatchers[0]}; turn that off, or set capacity.policy=dropless."
+        )
+    dispatcher = _give_way("dispatcher", options.dispatcher, ("megatron",), against_dispatchers)
+    experts = _give_way("experts", options.experts, STOCK_EXPERTS, against_experts)
+    if dispatcher == "megatron" and config.moe_shared_expert_overlap and options.scales.shared != 1:
+        raise ConfigError(
+            "merge scales the shared expert, which Megatron's dispatcher adds unscaled under "
+            "moe_shared_expert_overlap; turn that off, or use one of our dispatchers."
+        )
+    if dispatcher != "megatron" and config.moe_permute_fusion:
+        log_once("moe_permute_fusion has no effect: our dispatchers move rows with their own kernels.")
+    return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)  # type: ignore[arg-type]
+
+
+def _give_way(key: str, chosen: str, stock: tuple[str, ...], obstacles: list[str]) -> str:
+    if not obstacles or chosen in stock:
+        return chosen
+    if chosen != "auto":
+        raise ConfigError(
+            f"{key}={chosen} cannot honour Megatron's {obstacles[0]}; turn that off, or set {key}=megatron."
+        )
+    warn_once(f"{key}=auto takes megatron: ours cannot honour {', '.join(obstacles)}.")
+    return "megatron"
+
+
+def _settings_on(config: TransformerConfig, names: tuple[str, ...]) -> list[str]:
+    return [f"{name}={option(config, name)}" for name in names if option(config, name)]
+
+
+def _check_shape(options: MoEConfig, config: TransformerConfig) -> None:
+    for name, theirs in translate.shape_of(config).items():
+        fix = f"differs from Megatron's {_MEGATRON_NAMES[name]}={theirs}; make them equal."
+        options.require(name, getattr(options, name) == theirs, fix)
+    theirs = translate.activation_of(config)
+    fix = f"differs from the {theirs} of Megatron's activation_func and gated_linear_unit; make them equal."
+    options.require("activation", theirs in (None, options.activation), fix)
+
+
+def _check_router(config: TransformerConfig) -> None:
+    obstacles = _settings_on(config, _AGAINST_ROUTER)
+    if option(config, "transformer_impl") == "inference_optimized":
+        obstacles.append("transformer_impl=inference_optimized")
+    if any(part.startswith(("moe", "full")) for part in graphed_modules(config)):
+        obstacles.append("cuda_graph_impl over the MoE layer")
+    if obstacles:
+        raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
+    if config.moe_router_fusion:
+        log_once("moe_router_fusion has no effect: the router is ours.")
+
+
+def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
+    """Our options decide the mathematics. Say so where the job asked Megatron for something else."""
+    selection, scale = translate.selection_of(config), config.moe_router_topk_scaling_factor
+    ours = {loss.scope: loss.coeff for loss in options.balance.losses}
+    theirs = {translate.SCOPES[kind]: coeff for kind, coeff in translate.stock_losses(config).items()}
+    chose_score = config.moe_router_score_function != "softmax" or config.moe_router_pre_softmax
+    superseded = {
+        "moe_router_score_function": chose_score
+        and any(getattr(options, k) != selection[k] for k in ("score", "normalize")),
+        "moe_router_group_topk": config.moe_router_group_topk
+        and any(getattr(options, key) != selection[key] for key in ("num_groups", "group_top_k")),
+        "moe_router_topk_scaling_factor": scale and scale != options.scales.routed,
+        "moe_aux_loss_coeff": theirs and theirs != ours,
+        "moe_z_loss_coeff": config.moe_z_loss_coeff and config.moe_z_loss_coeff != options.z_loss_coeff,
+        "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias
+        and translate.bias_of(config) != options.bias,
+    }
+    if names := [name for name, differs in superseded.items() if differs]:
+        warn_once(f"The MoEConfig takes the place of Megatron's {', '.join(names)}.")
