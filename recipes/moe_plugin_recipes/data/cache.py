@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import struct
+import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -94,7 +95,8 @@ def _key(source: Source, tokenizer: Tokenizer, text_key: str) -> str:
         small = sum(file.stat().st_size for file in source.texts) <= HASHED_BYTES
         for file in source.texts:
             if small:
-                state: list[object] = [hashlib.sha256(file.read_bytes()).hexdigest()]
+                with file.open("rb") as stream:
+                    state: list[object] = [hashlib.file_digest(stream, "sha256").hexdigest()]
             else:
                 # Unlike the modification time, the change time cannot be set back by `cp -p` or rsync.
                 status = file.stat()
@@ -107,7 +109,9 @@ def _key(source: Source, tokenizer: Tokenizer, text_key: str) -> str:
 
 def _build(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> None:
     # Some cluster file systems lock only within a node. Each node then writes its own copy of the same bytes.
-    partial = file.with_suffix(f".{socket.gethostname()}.partial")
+    node = socket.gethostname()
+    _remove(file.parent.glob(f"{file.stem}.{node}.*.partial"))  # Of killed runs, which may have filled the disk.
+    partial = file.with_suffix(f".{node}.{uuid.uuid4().hex}.partial")
     size = sum(text.stat().st_size for text in source.texts)
     try:
         with tqdm(total=size, desc="Tokenising", unit="B", unit_scale=True, leave=False, disable=size < 2**20) as bar:
@@ -120,8 +124,12 @@ def _build(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> N
             partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-    for abandoned in file.parent.glob(f"{file.stem}.*.partial"):
-        abandoned.unlink(missing_ok=True)
+    _remove(file.parent.glob(f"{file.stem}.*.partial"))
+
+
+def _remove(files: Iterable[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def _write(file: Path, batches: Iterable[np.ndarray], width: int) -> None:

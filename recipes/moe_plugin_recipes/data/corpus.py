@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from moe_plugin_recipes.data.cache import cache_folder, tokenise
 from moe_plugin_recipes.data.config import DataConfig, refusal
 from moe_plugin_recipes.data.indexed import IndexedTokens
 from moe_plugin_recipes.data.sources import Source, find_sources
+from moe_plugin_recipes.data.text import layout
 from moe_plugin_recipes.data.tokenizer import load_tokenizer
+
+_log = logging.getLogger(__name__)
 
 
 class Tokens(Protocol):
@@ -137,6 +141,9 @@ def open_corpus(config: DataConfig, sequence_length: int) -> Corpus:
         reason = f"data.tokenizer={config.tokenizer!r} has {tokenizer.vocab_size} tokens."
         fix = "Remove data.vocab_size, which is only for .bin/.idx data without its tokenizer."
         raise refusal("vocab_size", vocab_size, f"{reason} {fix}")
+    has_jsonl = any(layout(file).is_jsonl for source in sources for file in source.texts)
+    if config.text_key != DataConfig.text_key and not has_jsonl:
+        _log.warning("data.text_key=%r has no effect: no file is named .jsonl, .ndjson or .json.", config.text_key)
 
     span = sequence_length + 1
     parts = {}

@@ -12,10 +12,10 @@ import numpy as np
 
 from moe_plugin_recipes.data.sources import Source
 
-# Every rank inspects every shard at every start, so a large one is sampled.
-SCANNED_TOKENS = 2**24
-_PROBES = 256
-_PROBE = 2**14
+# Every rank inspects every shard at every start, so a source with more tokens than this is sampled.
+SCANNED_TOKENS = 2**26
+_PROBES = 32
+_PROBE = 2**13
 
 
 class IndexedTokens:
@@ -24,7 +24,8 @@ class IndexedTokens:
     def __init__(self, source: Source, vocab_size: int) -> None:
         self._shards = [_Shard(source, file, vocab_size) for file in source.shards]
         self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]
-        self.digest = hashlib.sha256("".join(shard.inspect() for shard in self._shards).encode()).hexdigest()
+        digests = [shard.inspect(whole=len(self) <= SCANNED_TOKENS) for shard in self._shards]
+        self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -67,9 +68,9 @@ class _Shard:
             raise self._source.refusal(f"{reason} {fix}")
         return ids
 
-    def inspect(self) -> str:
-        """Checks the ids of a small shard, or an even sample of a large one's, and returns their digest."""
-        if self.count <= SCANNED_TOKENS:
+    def inspect(self, whole: bool) -> str:
+        """Checks all the ids, or an even sample of them, and returns their digest."""
+        if whole or self.count <= _PROBES * _PROBE:
             starts = list(range(0, self.count, _PROBE))
         else:
             starts = [probe * (self.count - _PROBE) // (_PROBES - 1) for probe in range(_PROBES)]

@@ -48,7 +48,7 @@ class Split:
 
 
 class Blend:
-    """Interleaves parts by weight. In every prefix, each part is within one item of its share for each halving."""
+    """Interleaves parts by weight. In every prefix, each of n parts is within ceil(log2 n) / 2 items of its share."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         # Through the decimal form, so that 0.3 : 0.7 and 3 : 7 are the same blend.

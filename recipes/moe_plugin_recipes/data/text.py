@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from moe_plugin.errors import ConfigError
 from moe_plugin_recipes.data.config import refusal
@@ -24,10 +24,18 @@ _JSONL = (".jsonl", ".ndjson", ".json")  # Megatron's own examples and C4 call t
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=\n)", re.DOTALL))
 
 
-def layout(file: Path) -> tuple[str, bool]:
-    """All that a file's name decides: its compression suffix, or "", and whether it is JSONL."""
+class Layout(NamedTuple):
+    """All that a file's name decides."""
+
+    compression: str | None
+    is_jsonl: bool
+
+
+def layout(file: Path) -> Layout:
     name = Path(file.name.lower())
-    return (name.suffix, Path(name.stem).suffix in _JSONL) if name.suffix in _OPENERS else ("", name.suffix in _JSONL)
+    if name.suffix in _OPENERS:
+        return Layout(name.suffix, Path(name.stem).suffix in _JSONL)
+    return Layout(None, name.suffix in _JSONL)
 
 
 def read_pieces(source: Source, text_key: str, advance: Callable[[int], object]) -> Iterator[str | None]:
@@ -37,7 +45,7 @@ def read_pieces(source: Source, text_key: str, advance: Callable[[int], object])
         try:
             with io.BufferedReader(_MeteredFile(file, advance), PIECE) as raw:
                 binary = _OPENERS[compression](raw) if compression else raw
-                # Undecodable bytes pass as surrogates so that `_check` can name their line. None gets further.
+                # Undecodable bytes pass as surrogates so that `_check` can name their line. They get no further.
                 with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
                     if is_jsonl:
                         for record in _records(source, file, stream, text_key):
@@ -114,7 +122,8 @@ def _check(source: Source, file: Path, first_line: int, text: str) -> None:
     if faults := [at for at in (text.find("\0"), _first_surrogate(text)) if at >= 0]:
         line = first_line + text.count("\n", 0, min(faults))
         fix = "Save it as UTF-8 text or JSONL (plain, .gz, .bz2 or .xz), or leave it out with a pattern such as '*.txt'"
-        raise source.refusal(f"{file} line {line} is not UTF-8 text. {fix}.")
+        cause = " (it has a NUL byte)" if text[min(faults)] == "\0" else ""
+        raise source.refusal(f"{file} line {line} is not UTF-8 text{cause}. {fix}.")
 
 
 def _first_surrogate(text: str) -> int:
