@@ -32,8 +32,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     try:
         return _HuggingFace(name)
     except Exception as error:  # `tokenizers` raises bare Exceptions, and the Hub client those of its HTTP library.
-        cause = str(error).strip().partition("\n")[0]
-        fix = "Use bytes, a folder with a tokenizer.json, or a Hugging Face model that has one and that you can reach."
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        fix = "Check the name and your access to it. Use bytes, or a Hub model or folder with a tokenizer.json."
         raise refusal("tokenizer", name, f"cannot be loaded ({cause:.200}). {fix}") from error
 
 
