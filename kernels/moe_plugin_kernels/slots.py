@@ -44,6 +44,9 @@ def sort_slots(experts: Tensor, num_experts: int, rows: int | None = None) -> Sl
     keys, order = keys.masked_fill(unused, num_experts).sort(stable=True)
     ids = torch.arange(num_experts + 1, dtype=keys.dtype, device=keys.device)
     offsets = torch.searchsorted(keys, ids, out_int32=True)
+    if rows < count:
+        # Kernels would write out of bounds. A device reports this at its next synchronisation.
+        torch._assert_async(offsets[-1] <= rows, "sort_slots: more slots are used than `rows` reserves")
 
     ranks = torch.arange(count, dtype=torch.int32, device=keys.device)
     position = torch.empty_like(ranks).scatter_(0, order, ranks).masked_fill_(unused, -1)

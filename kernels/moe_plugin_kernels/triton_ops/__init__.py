@@ -1,1 +1,15 @@
-"""Triton operations."""
+"""The Triton operations. Each has the signature and the contract of its twin in `torch_ops`.
+
+Widths, J and E are compile-time constants. S, R and the routing never are, so they cause no recompiling, and
+nothing here waits for the device. Kernel arguments annotated `tl.tensor` are pointers, or TMA descriptors under `TMA`.
+"""
+
+from .down_backward import down_backward
+from .gate_up import gate_up
+from .gather_rows import gather_rows
+from .project import project
+from .pull_rows import pull_rows
+from .sum_rows import sum_rows
+from .weight_grad import weight_grad
+
+__all__ = ["down_backward", "gate_up", "gather_rows", "project", "pull_rows", "sum_rows", "weight_grad"]

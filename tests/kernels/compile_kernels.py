@@ -1,0 +1,148 @@
+"""Compile what the public functions would launch on a GPU, without one, and print a JSON line for each kernel.
+
+    python tests/kernels/compile_kernels.py [CASE ...]
+
+The tensors live on the meta device, so shapes are real and any read by the host would raise. Only the driver is a
+stand-in: arguments, descriptors and launch choices pass through the package's code and Triton's own specialisation.
+Triton cannot compile in a process that interprets, so TRITON_INTERPRET must be unset.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_plugin_kernels import Peers, SlotOrder, pull_rows, swiglu_experts
+from moe_plugin_kernels.triton_ops import launch
+
+
+@dataclass(frozen=True)
+class Case:
+    dtype: torch.dtype
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+    main_grad: torch.dtype | None = None
+    capability: int = 90
+    tf32: bool = False
+
+
+CASES = {
+    "bf16": Case(torch.bfloat16, 2560, 2560, 48, 4, main_grad=torch.float32),
+    "fp16": Case(torch.float16, 2048, 512, 256, 1),
+    "fp32": Case(torch.float32, 2048, 1024, 64, 8),
+    "bf16-unaligned": Case(torch.bfloat16, 1001, 333, 7, 3, main_grad=torch.bfloat16),
+    "bf16-ragged-edges": Case(torch.bfloat16, 2888, 1416, 512, 16, main_grad=torch.bfloat16),
+    "bf16-narrow": Case(torch.bfloat16, 64, 24, 1, 2),
+    "tf32": Case(torch.float32, 2048, 1024, 64, 1, main_grad=torch.float32, tf32=True),
+    "bf16-ampere": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=80),
+    "bf16-blackwell": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=100),
+}
+
+
+def meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_layer(case, tokens, rows):
+    order, position = meta(rows, dtype=torch.int32), meta(tokens, case.top_k, dtype=torch.int32)
+    slots = SlotOrder(order, position, meta(case.experts + 1, dtype=torch.int32))
+    x = meta(tokens, case.hidden, dtype=case.dtype)
+    w1 = meta(case.experts, 2 * case.width, case.hidden, dtype=case.dtype)
+    w2 = meta(case.experts, case.hidden, case.width, dtype=case.dtype)
+    operands = [t.requires_grad_() for t in (x, meta(tokens, case.top_k, dtype=torch.float32), w1, w2)]
+    if case.main_grad:
+        # One view into DDP's buffer is aligned, and one is not.
+        w1.main_grad = meta(*w1.shape, dtype=case.main_grad)
+        w2.main_grad = meta(w2.numel() + 1, dtype=case.main_grad)[1:].view(w2.shape)
+    out = swiglu_experts(*operands, slots, backend="triton", main_grad=case.main_grad is not None)
+    torch.autograd.grad(out, operands, torch.empty_like(out))
+    if case.main_grad:  # inference needs one more kernel, which some of the cases suffice to cover
+        with torch.no_grad():
+            swiglu_experts(*operands, slots, backend="triton")
+
+    peers = Peers((meta(2**40, dtype=torch.uint8),) * 2, meta(2, dtype=torch.int64))
+    for width, dtype, index in ((case.hidden, case.dtype, position), (1, torch.int32, position[:, :1])):
+        pull_rows(peers, index, index, start=128 * tokens**2, width=width, dtype=dtype, backend="triton")
+
+
+def check_descriptors(kernel, arguments):
+    """The conditions under which cuTensorMapEncodeTiled accepts a descriptor at launch."""
+    descriptors = [a for a in arguments if isinstance(a, TensorDescriptor)]
+    for descriptor, layout in zip(descriptors, getattr(kernel.metadata, "tensordesc_meta", None) or [], strict=True):
+        size, box = layout["elem_size"], layout["block_size"]
+        assert len(box) == len(descriptor.shape) <= 5 and max(box) <= 256 and box[-1] * size % 16 == 0
+        assert all(0 < extent < 2**31 for extent in descriptor.shape)
+        assert all(stride * size % 16 == 0 and stride * size < 2**40 for stride in descriptor.strides[:-1])
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage, sass = (
+            subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+            for option in ("-res-usage", "-sass")
+        )
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name.lstrip("_"),
+        "shared": kernel.metadata.shared,
+        "threads": 32 * kernel.metadata.num_warps,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "scratch": kernel.metadata.global_scratch_size,
+        "wgmma": "wgmma.mma_async" in ptx,
+        # A product stays in flight while the next is issued, unless Triton or ptxas had to serialise them.
+        "wgmma_overlaps": bool(re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x1", sass)),
+        "tf32": bool(re.search(r"mma\S*\.tf32", ptx)),
+        "tma_loads": "UTMALDG" in sass,
+        "async_copies": "LDGSTS" in sass,
+        "wide_loads": bool(re.search(r"LDG\.E\.128", sass)),
+        "atomics": bool(re.search(r"\b(ATOM|ATOMG|ATOMS|RED|REDG|UTMAREDG)\.", sass)),
+    }
+
+
+def compile_case(case):
+    driver = SimpleNamespace(
+        get_current_device=lambda: case.capability,  # Triton keeps a target and a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", case.capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.hardware = lambda device: launch.Hardware(hopper=case.capability == 90, multiprocessors=132)
+    torch.backends.cuda.matmul.allow_tf32 = case.tf32
+    kernels = {}
+
+    def compile_instead_of_launching(function, grid):
+        def compile_only(*arguments, **options):
+            assert 0 < grid[0] < 2**31 and all(0 < extent < 2**16 for extent in grid[1:]), grid
+            kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+            check_descriptors(kernel, arguments)
+            kernels[id(kernel)] = kernel
+
+        return compile_only
+
+    JITFunction.__getitem__ = compile_instead_of_launching
+    run_layer(case, 16384, 16384 * case.top_k)
+    first = set(kernels)
+    # Triton specialises integers on being 1, on dividing by 16 and on needing 64 bits.
+    for tokens, rows in ((1, 1), (17, 4099), (4096, 2**24)):
+        run_layer(case, tokens, rows)
+    return [describe(kernel) | {"recompiled": key not in first} for key, kernel in kernels.items()]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        for facts in compile_case(CASES[name]):
+            print(json.dumps({"case": name} | facts), flush=True)

@@ -1,0 +1,74 @@
+import inspect
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from moe_plugin_kernels import sort_slots, torch_ops, triton_ops
+from moe_plugin_kernels.backend import operations
+from moe_plugin_kernels.triton_ops import launch
+from moe_plugin_kernels.triton_ops.schedule import schedule_tiles, tile_coordinates
+from tests.kernels.oracle import AWKWARD, DEVICE, SPARSE
+
+
+def test_twins_have_the_same_signatures():
+    assert triton_ops.__all__ == torch_ops.__all__
+    for name in torch_ops.__all__:
+        assert inspect.signature(getattr(triton_ops, name)) == inspect.signature(getattr(torch_ops, name))
+
+
+def test_importing_the_package_needs_no_triton():
+    subprocess.run(
+        [sys.executable, "-c", "import sys; sys.modules['triton'] = None; import moe_plugin_kernels"], check=True
+    )
+
+
+def test_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="'triton' or 'torch'"):
+        operations("cuda")
+
+
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(RuntimeError, match="needs CUDA tensors"):
+        triton_ops.gather_rows(torch.ones(2, 3), sort_slots(torch.zeros(2, 1, dtype=torch.long), 1))
+
+
+def test_tma_is_chosen_only_for_aligned_operands_on_hopper(monkeypatch):
+    flat = torch.zeros(200, dtype=torch.bfloat16)
+    aligned, shifted, odd = flat[:128].view(8, 16), flat[4:132].view(8, 16), flat[:96].view(8, 12)
+    monkeypatch.setattr(launch, "hardware", lambda device: launch.Hardware(hopper=True, multiprocessors=132))
+    assert [launch.choose_tiling("project", aligned, t).tma for t in (aligned, shifted, odd)] == [True, False, False]
+    monkeypatch.setattr(launch, "hardware", lambda device: launch.Hardware(hopper=False, multiprocessors=108))
+    assert not launch.choose_tiling("project", aligned).tma
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [SPARSE, AWKWARD, (65,) * 9, (3, 64 * 130, 1), (0, 0, 1, 70) * 128],
+    ids=["idle", "awkward", "meets-the-bound", "one-long-group", "512-experts"],
+)
+def test_schedule_lists_every_tile_within_its_bound(sizes):
+    experts = torch.repeat_interleave(torch.tensor(sizes))[:, None].to(DEVICE)
+    schedule, bound = schedule_tiles(sort_slots(experts, len(sizes)), 64)
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    tiles = [[e, first, end - first] for e, (start, end) in enumerate(spans) for first in range(start, end, 64)]
+    assert schedule[0] == len(tiles) <= bound
+    assert schedule[1:].view(-1, 3)[: len(tiles)].tolist() == tiles
+
+
+@triton.jit
+def _walk(out, row_tiles, COLUMN_TILES: tl.constexpr):
+    row, column = tile_coordinates(tl.program_id(0), row_tiles, COLUMN_TILES)
+    tl.store(out + tl.program_id(0), row * COLUMN_TILES + column)
+
+
+@pytest.mark.parametrize("row_tiles", [3, 8, 19])
+def test_the_walk_visits_every_tile_once(row_tiles):
+    out = torch.empty(row_tiles * 3, dtype=torch.int32, device=DEVICE)
+    _walk[(len(out),)](out, row_tiles, 3, **launch.OPTIONS)
+    assert sorted(out.tolist()) == list(range(len(out)))
