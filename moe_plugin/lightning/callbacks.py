@@ -1,0 +1,136 @@
+"""Balancing as `Trainer` callbacks, around any model that holds our MoE layers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from moe_plugin.balancer import Balancer
+from moe_plugin.config import Balance, BalanceLoss, Bias, Scope
+from moe_plugin.errors import ConfigError
+from moe_plugin.lightning.driver import LoopDriver
+from moe_plugin.notices import warn_once
+from moe_plugin.schedule import Schedule
+from moe_plugin.step import Step
+
+
+class _BalancingCallback(Callback):
+    """The first of these in a `Trainer` drives the one step that they share, unless the strategy does."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = {name: value for name, value in changes.items() if value is not None}
+        self._driver: LoopDriver | None = None
+
+    def _configure(self, balancer: Balancer) -> bool:
+        """Apply this callback's arguments to one layer. Returns whether it then has any work there."""
+        raise NotImplementedError
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        working = [self._configure(balancer) for balancer in Step(pl_module).balancers.values()]
+        if working and not any(working):
+            warn_once(
+                f"{type(self).__name__} has no effect: neither it nor any MoE layer sets a coefficient or a rate."
+            )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        peers = [callback for callback in trainer.callbacks if isinstance(callback, _BalancingCallback)]  # type: ignore[attr-defined]
+        if self is not peers[0] or getattr(trainer.strategy, "drives_balancing", False):
+            return
+        losses = next((peer for peer in peers if isinstance(peer, LoadBalancing)), None)
+        _check_loop(trainer, pl_module, losses, any(isinstance(peer, ExpertBiasUpdate) for peer in peers))
+        self._driver = LoopDriver(trainer, pl_module, losses and losses.microbatches)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._driver:
+            self._driver.start_batch(batch_idx)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._driver:
+            self._driver.start_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._driver:
+            self._driver.end()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driver:
+            self._driver.close()
+            self._driver = None
+
+
+class LoadBalancing(_BalancingCallback):
+    """Applies the layers' balance losses and z-loss at the right strength, and logs them.
+
+    Args:
+        scope, coeff, extra: replace those of every layer's `Balance`.
+        microbatches: under manual optimization, the number that the loop divides each loss by.
+    """
+
+    def __init__(
+        self,
+        scope: Scope | None = None,
+        coeff: Schedule | None = None,
+        extra: Sequence[BalanceLoss] | None = None,
+        *,
+        microbatches: int | None = None,
+    ) -> None:
+        super().__init__(scope=scope, coeff=coeff, extra=extra)
+        Balance(**self._changes)  # A bad value fails here, not when the fit starts.
+        self.microbatches = microbatches
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.microbatches is not None and pl_module.automatic_optimization:
+            raise ConfigError(
+                "LoadBalancing(microbatches=...) is for manual optimization; this Trainer counts its own."
+            )
+        super().on_fit_start(trainer, pl_module)
+
+    @override
+    def _configure(self, balancer: Balancer) -> bool:
+        balancer.balance = dataclasses.replace(balancer.balance, **self._changes)
+        return bool(balancer.coefficients)
+
+
+class ExpertBiasUpdate(_BalancingCallback):
+    """Moves each layer's selection bias once a step (Eq. 37), unless the step is skipped for overflow.
+
+    Args:
+        rate, controller, frozen: replace those of every layer's `Bias`.
+    """
+
+    def __init__(
+        self, rate: Schedule | None = None, *, controller: str | None = None, frozen: bool | None = None
+    ) -> None:
+        super().__init__(rate=rate, controller=controller, frozen=frozen)
+        Bias(**self._changes)  # A bad value fails here, not when the fit starts.
+
+    @override
+    def _configure(self, balancer: Balancer) -> bool:
+        balancer.control = dataclasses.replace(balancer.control, **self._changes)
+        return balancer.control.moves or balancer.control.frozen
+
+
+def _check_loop(trainer: Trainer, module: LightningModule, losses: LoadBalancing | None, updates_bias: bool) -> None:
+    balancers = Step(module).balancers.values()
+    if not balancers:
+        raise ConfigError("The module holds no moe_plugin MoE layer; add one, or remove the balancing callbacks.")
+    if losses is None and any(balancer.coefficients for balancer in balancers):
+        raise ConfigError("An MoE layer has a balance loss or a z-loss; add the LoadBalancing callback.")
+    if not updates_bias and any(balancer.control.moves for balancer in balancers):
+        raise ConfigError("An MoE layer has a bias.rate and nothing to update it; add the ExpertBiasUpdate callback.")
+    # These keep their loss scale and their overflow verdict to themselves, or hold only a shard of the gradients.
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if isinstance(trainer.strategy, DeepSpeedStrategy) or type(scaler).__name__ == "ShardedGradScaler":
+        raise ConfigError("The balancing callbacks cannot follow DeepSpeed, or FSDP in fp16; use DDP, or FSDP in bf16.")

@@ -1,0 +1,134 @@
+"""A checkpoint folder: Megatron's distributed checkpoint under stock keys, plus `trainer.pt` with Lightning's state."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from torch import nn
+
+from moe_plugin.errors import ConfigError
+from moe_plugin.lightning.optimizer import OptimizerAdapter
+from moe_plugin.megatron.optimizer_state import METADATA, OptimizerShards, parts_of
+
+FORMAT_VERSION = 1
+TRAINER_FILE = "trainer.pt"
+_BIAS = ".router.expert_bias"
+
+
+def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None) -> None:
+    """Collective. `folder` appears whole or not at all."""
+    partial, replaced = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
+    if dist.get_rank() == 0:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    dist.barrier()
+    shards = model_shards(chunks)
+    state = state | {"moe_plugin": {"version": FORMAT_VERSION, "optimizer": optimizer and _summary(optimizer)}}
+    if optimizer is not None:
+        shards["optimizer"] = OptimizerShards(optimizer.inner, shards, optimizer.updates, loading=False).shards
+    dist_checkpointing.save(shards, str(partial), content_metadata=METADATA)
+    if dist.get_rank() == 0:
+        with open(partial / TRAINER_FILE, "wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        shutil.rmtree(replaced, ignore_errors=True)
+        if folder.exists():
+            folder.rename(replaced)
+        partial.rename(folder)
+        shutil.rmtree(replaced, ignore_errors=True)
+    dist.barrier()
+
+
+def read_trainer_state(folder: Path) -> dict[str, Any]:
+    if not (folder / TRAINER_FILE).is_file():
+        raise ConfigError(
+            f"{str(folder)!r} has no {TRAINER_FILE}; give a checkpoint folder that MegatronStrategy wrote."
+        )
+    state = torch.load(folder / TRAINER_FILE, map_location="cpu", weights_only=True)
+    if (version := state["moe_plugin"]["version"]) > FORMAT_VERSION:
+        raise ConfigError(f"{str(folder)!r} has checkpoint format {version}; upgrade moe-plugin to read it.")
+    return state
+
+
+def load(
+    folder: Path, chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None, saved: dict[str, Any] | None
+) -> None:
+    """Collective. Loads the weights and, given the checkpoint's `saved` optimizer summary, the optimizer too."""
+    if not dist_checkpointing.check_is_distributed_checkpoint(str(folder)):
+        raise ConfigError(
+            f"{str(folder)!r} is not a Megatron distributed checkpoint; give the folder with metadata.json."
+        )
+    shards = _fitted(model_shards(chunks), folder, chunks)
+    state = None
+    if optimizer is not None and saved is not None:
+        for key in ("optimizer", "use_distributed_optimizer", "fp16", "bf16"):
+            if saved[key] != (live := getattr(optimizer.inner.config, key)):
+                raise ConfigError(
+                    f"{key}={live} cannot resume optimizer state saved with {key}={saved[key]}; set it back."
+                )
+        state = OptimizerShards(optimizer.inner, shards, saved["updates"], loading=True)
+        shards["optimizer"] = state.shards
+    loaded = dist_checkpointing.load(shards, str(folder))
+    for index, chunk in enumerate(chunks):
+        chunk.load_state_dict(loaded[_chunk_key(index, len(chunks))])
+    if optimizer is None:
+        return
+    if state is None or saved is None:
+        optimizer.inner.reload_model_params()
+        return
+    state.restore(loaded["optimizer"])
+    optimizer.updates = saved["updates"]
+    for part in parts_of(optimizer.inner):
+        if saved["grad_scaler"] and part.grad_scaler:
+            part.grad_scaler.load_state_dict(saved["grad_scaler"])
+
+
+def model_shards(chunks: Sequence[nn.Module]) -> dict[str, Any]:
+    metadata = METADATA | {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    return {_chunk_key(i, len(chunks)): c.sharded_state_dict(metadata=metadata) for i, c in enumerate(chunks)}  # type: ignore[operator]
+
+
+def _chunk_key(index: int, chunks: int) -> str:
+    return "model" if chunks == 1 else f"model{index}"
+
+
+def _summary(optimizer: OptimizerAdapter) -> dict[str, Any]:
+    scaler, config = getattr(parts_of(optimizer.inner)[0], "grad_scaler", None), optimizer.inner.config
+    kind = {key: getattr(config, key) for key in ("optimizer", "use_distributed_optimizer", "fp16", "bf16")}
+    return kind | {"updates": optimizer.updates, "grad_scaler": scaler and scaler.state_dict()}
+
+
+def _fitted(shards: dict[str, Any], folder: Path, chunks: Sequence[nn.Module]) -> dict[str, Any]:
+    """`shards`, less a bias that the checkpoint lacks and so starts at zero. Any other mismatch stops every rank."""
+    stored = dist_checkpointing.load_tensors_metadata(str(folder))
+    built = model_shards(chunks)
+    apply_factories(built)
+    mine = {
+        s.key: (s.global_shape, s.allow_shape_mismatch) for s in nested_values(built) if isinstance(s, ShardedTensor)
+    }
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, mine)
+    wanted = {key: shape for shapes in by_rank for key, shape in shapes.items()}
+    for key in sorted(stored.keys() - wanted.keys()):
+        if key.endswith(_BIAS):
+            raise ConfigError(f"{str(folder)!r} has a selection bias that this model would lose; set bias.frozen=true.")
+        if not key.startswith(("optimizer.", "chained_")):
+            raise ConfigError(f"{str(folder)!r} has {key}, and this model does not; use the saved model's shape.")
+    for key, (shape, flexible) in sorted(wanted.items()):
+        found = stored[key].global_shape if key in stored else None
+        if not (key.endswith(_BIAS) if found is None else flexible or tuple(found) == tuple(shape)):
+            raise ConfigError(
+                f"{key} is {tuple(shape)} here and {found} in {str(folder)!r}; use the saved model's shape."
+            )
+    keep = lambda shard: not shard.key.endswith(_BIAS) or shard.key in stored  # noqa: E731
+    return {
+        name: {k: s for k, s in chunk.items() if not hasattr(s, "key") or keep(s)} for name, chunk in shards.items()
+    }

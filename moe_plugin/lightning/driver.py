@@ -1,0 +1,96 @@
+"""Drives a `Step` from the hooks of a stock Lightning loop."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import RandomSampler, SequentialSampler
+
+from moe_plugin.errors import ConfigError
+from moe_plugin.lightning.window import WindowLoader
+from moe_plugin.step import Step, summarize
+
+
+class LoopDriver:
+    """`microbatches` is what a manual-optimization loop divides its loss by."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, microbatches: int | None) -> None:
+        self.trainer, self.module, self.step = trainer, module, Step(module)
+        self._manual_microbatches = microbatches or 1
+        self._backwards = 0
+        # A manual loop may step the bare optimizer, which Lightning does not see.
+        self._hooks = [optimizer.register_step_post_hook(lambda *_: self.end()) for optimizer in trainer.optimizers]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @property
+    def _microbatches(self) -> int:
+        """Lightning divides by the full count even in an incomplete last window, so the balance losses do too."""
+        return self.trainer.accumulate_grad_batches if self.module.automatic_optimization else self._manual_microbatches
+
+    @property
+    def _counting(self) -> bool:
+        return any(balancer.microbatches for balancer in self.step.balancers.values())
+
+    def start_batch(self, index: int) -> None:
+        loader = self.trainer.train_dataloader
+        if not self._counting:
+            self._begin()
+            if self.step.needs_prepass:
+                self._prepass(loader, index)
+        if isinstance(loader, WindowLoader):
+            loader.advance()
+
+    def start_backward(self) -> None:
+        if not self._counting:
+            self._begin()  # The loss scale may have changed since the batch began.
+        self._backwards += 1
+        if self._backwards > self._microbatches and any(b.coefficients for b in self.step.balancers.values()):
+            raise ConfigError(
+                f"This loop ran over {self._microbatches} backward passes in one optimizer step; pass the number that "
+                "it divides its loss by, as LoadBalancing(microbatches=...)."
+            )
+
+    def end(self) -> None:
+        if self._counting:
+            self.module.log_dict(summarize(self.step.end(skipped=self._overflowed()).values()))
+        self._backwards = 0
+
+    def _begin(self) -> None:
+        scaler, self._backwards = self._scaler(), 0
+        scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
+        self.step.begin(self._microbatches, loss_scale=scale, number=self.trainer.global_step)
+
+    def _scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def _overflowed(self) -> Tensor | bool:
+        """The gradient scaler's verdict, reached as it will reach it, but before the optimizer and with no host wait."""
+        if self._scaler() is None:
+            return False
+        gradients = [parameter.grad for parameter in self.module.parameters() if parameter.grad is not None]
+        return ~torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite()
+
+    def _prepass(self, loader: Any, index: int) -> None:
+        trainer, module = self.trainer, self.module
+        hook = getattr(module, "routing_prepass", None)
+        if hook is None or not isinstance(loader, WindowLoader):
+            raise ConfigError(
+                "balance.scope=exact_global with accumulation needs the window ahead; wrap the training loader in "
+                "WindowLoader and give the module a routing_prepass(batch) that runs its forward, or use online_global."
+            )
+        if trainer.world_size > 1 and isinstance(loader.sampler, RandomSampler | SequentialSampler):
+            raise ConfigError(
+                "Every rank would read all of the WindowLoader's data; give its loader a DistributedSampler."
+            )
+        size = min(self._microbatches - index % self._microbatches, trainer.num_training_batches - index)
+        window = loader.window(int(size))
+        with self.step.prepass():
+            for batch in window:
+                batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+                batch = trainer.strategy.batch_to_device(batch)
+                with trainer.precision_plugin.train_step_context():
+                    hook(batch)

@@ -1,0 +1,267 @@
+"""Megatron's process groups, DDP, schedule, optimizer and checkpoints, under Lightning's loop."""
+
+import dataclasses
+import functools
+import random
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+from typing_extensions import override
+
+from moe_plugin.errors import ConfigError
+from moe_plugin.lightning import checkpoint, microbatches
+from moe_plugin.lightning.layout import check_trainer, join_groups
+from moe_plugin.lightning.module import Batch, GPTModule
+from moe_plugin.lightning.optimizer import OptimizerAdapter
+from moe_plugin.megatron import run_on_cpu, with_prepass
+from moe_plugin.step import Step, summarize
+
+
+class MegatronStrategy(DDPStrategy):
+    """Trains a `GPTModule` in the layout that its Megatron config gives, and drives its MoE layers' balancing.
+
+    Args:
+        micro_batch_size: sequences in a microbatch. A Lightning batch holds any whole number of microbatches.
+        ddp: Megatron's DDP options, such as overlapped reduction. By default gradients are reduced in fp32.
+        seed: seeds the model's initialisation and, together with the step, its dropout.
+        **kwargs: for `DDPStrategy`: `timeout`, `start_method`, `cluster_environment` and so on.
+    """
+
+    strategy_name = "megatron"
+    drives_balancing = True
+
+    def __init__(
+        self,
+        micro_batch_size: int = 1,
+        *,
+        ddp: DistributedDataParallelConfig | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if self._ddp_kwargs:
+            raise ConfigError(f"{next(iter(self._ddp_kwargs))} is not an option of MegatronStrategy; see its ddp=.")
+        if micro_batch_size < 1:
+            raise ConfigError(f"micro_batch_size={micro_batch_size} must be at least 1.")
+        self.micro_batch_size, self.seed = micro_batch_size, seed
+        self.ddp_config = ddp or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        self.optimizer: OptimizerAdapter | None = None
+        self.step_metrics: dict[str, float] = {}  # of the last optimizer step, the same on all ranks
+        self._wrapped: list[Any] = []  # the module's chunks as Megatron's schedule takes them
+        self._wrapped_for: GPTModule | None = None
+
+    @property
+    def _module(self) -> GPTModule:
+        if not isinstance(self.lightning_module, GPTModule):
+            raise ConfigError("MegatronStrategy trains a GPTModule; for other modules use DDP and our callbacks.")
+        return self.lightning_module
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Tensor, context and pipeline peers read the same sequences."""
+        replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+        return {"num_replicas": replicas, "rank": replica}
+
+    @override
+    def setup_distributed(self) -> None:
+        check_trainer(self._module)
+        super().setup_distributed()
+        if self.root_device.type == "cpu":
+            run_on_cpu()
+        join_groups(self._module.config, self._timeout)
+        seed = self.seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        module, config = self._module, self._module.config
+        if self._wrapped_for is not module:
+            self.model_to_device()
+            for parameter in module.parameters():
+                tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+            self._wrapped = [Float16Module(config, c) if config.bf16 or config.fp16 else c for c in module.chunks]
+            self._wrapped_for, self.optimizer = module, None
+        self._schedule = with_prepass(get_forward_backward_func())
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.optimizer = self.optimizer or self._wrap_for_training()
+            self._rates = self._rate_schedule(trainer)
+            self._step = Step(module)
+            self.setup_optimizers(trainer)
+
+    def _wrap_for_training(self) -> OptimizerAdapter:
+        config, options = self._module.config, self._module.optimizer_config
+        ddp = dataclasses.replace(self.ddp_config, use_distributed_optimizer=options.use_distributed_optimizer)
+        options = dataclasses.replace(
+            options,
+            bf16=config.bf16,
+            fp16=config.fp16,
+            params_dtype=config.params_dtype,
+            overlap_param_gather=ddp.overlap_param_gather,
+        )
+        if ddp.overlap_param_gather and not (ddp.use_distributed_optimizer and ddp.overlap_grad_reduce):
+            raise ConfigError("overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce; set both.")
+        # Later chunks' gradients are reduced inside pipeline bubbles, where buckets gain nothing.
+        chunks = [DistributedDataParallel(config, ddp, c, disable_bucketing=i > 0) for i, c in enumerate(self._wrapped)]
+        for chunk in chunks:
+            chunk.broadcast_params()
+        self._wrapped, optimizer = chunks, get_megatron_optimizer(options, chunks)
+        config.grad_scale_func, config.finalize_model_grads_func = optimizer.scale_loss, finalize_model_grads
+        if ddp.overlap_grad_reduce:
+            config.no_sync_func = chunks[0].no_sync if len(chunks) == 1 else [chunk.no_sync for chunk in chunks]
+        return OptimizerAdapter(optimizer)
+
+    def _rate_schedule(self, trainer: Trainer) -> OptimizerParamScheduler:
+        module, options = self._module, self._module.optimizer_config
+        steps = module.decay_steps or trainer.max_steps
+        if steps < 1 and module.decay_style != "constant":
+            raise ConfigError(
+                "The learning rate has no end to decay towards; set decay_steps or the Trainer's max_steps."
+            )
+        return OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=options.lr,
+            min_lr=options.min_lr or 0.0,
+            lr_warmup_steps=module.warmup_steps,
+            lr_decay_steps=max(steps, module.warmup_steps + 1),
+            lr_decay_style=module.decay_style,
+            start_wd=options.weight_decay,
+            end_wd=options.weight_decay,
+            wd_incr_steps=1,
+            wd_incr_style="constant",
+        )
+
+    def run_schedule(self, batch: Batch, training: bool) -> tuple[float, float]:
+        """Forward, and backward if `training`, over a batch. Returns all ranks' mean loss and their token count."""
+        module, parts = self._module, microbatches.split(batch, self.micro_batch_size)
+        if training:
+            self._begin_step(len(parts))
+        # Megatron caches tensors across calls, so none may be made in inference mode.
+        with torch.inference_mode(False), torch.set_grad_enabled(training):
+            sums = self._schedule(
+                forward_step_func=functools.partial(microbatches.forward_step, module.token_losses),
+                data_iterator=[iter(parts) for _ in self._wrapped],
+                model=self._wrapped,
+                num_microbatches=len(parts),
+                seq_length=batch["tokens"].shape[1],
+                micro_batch_size=self.micro_batch_size,
+                forward_only=not training,
+            )
+        total = sum(sums, torch.zeros(2, dtype=torch.float64, device=self.root_device))
+        dist.all_reduce(total)  # Only the last stage has losses, once on each tensor rank.
+        loss, tokens = total.tolist()
+        return loss / max(tokens, 1), tokens / module.config.tensor_model_parallel_size
+
+    def _begin_step(self, count: int) -> None:
+        """The rate and the random state follow from the step's number, so a checkpoint need not hold them."""
+        assert self.optimizer is not None
+        number = self._module.global_step
+        place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank(True)
+        tensor_parallel.model_parallel_cuda_manual_seed(random.Random(f"{self.seed} {number} {place}").getrandbits(62))
+        self._rates.step(number + 1 - self._rates.num_steps)
+        for chunk in self._wrapped:
+            chunk.zero_grad_buffer()
+        self.optimizer.inner.zero_grad()
+        self._step.begin(count, number=number)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Megatron's schedule has already run it."""
+        return closure_loss
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        assert self.optimizer is not None
+        loss = super().optimizer_step(optimizer, closure, model, **kwargs)
+        reports = [report.cpu() for report in self._step.end(skipped=self.optimizer.skipped).values()]
+        if (stages := parallel_state.get_pipeline_model_parallel_world_size()) > 1:
+            by_stage: list[Any] = [None] * stages
+            dist.all_gather_object(by_stage, reports, parallel_state.get_pipeline_model_parallel_group())
+            reports = [report for stage in by_stage for report in stage]
+        self.step_metrics = {"grad_norm": self.optimizer.grad_norm, "lr": self._rates.get_lr({})}
+        self.step_metrics |= {name: value.item() for name, value in summarize(reports).items()}
+        return loss
+
+    @property
+    @override
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        return False
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    @override
+    def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
+        return {}
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """`load_checkpoint` has loaded it."""
+
+    @override
+    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:  # type: ignore[override]
+        if storage_options is not None:
+            raise ConfigError("MegatronStrategy takes no storage_options; it writes a folder on a shared file system.")
+        self._gather_parameters()
+        optimizer = self.optimizer if state.get("optimizer_states") else None
+        checkpoint.save(Path(self.broadcast(str(filepath))), state, self._chunks, optimizer)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        state = checkpoint.read_trainer_state(Path(checkpoint_path))
+        saved = state["moe_plugin"]["optimizer"]
+        if self._module.trainer.state.fn != TrainerFn.FITTING:
+            saved = None
+        elif saved is None:
+            raise ConfigError(f"{str(checkpoint_path)!r} has no optimizer state to resume; use load_weights instead.")
+        checkpoint.load(Path(checkpoint_path), self._chunks, self.optimizer, saved)
+        return state
+
+    def load_weights(self, path: str | Path) -> None:
+        """Start from the weights of any Megatron distributed checkpoint. Call it on all ranks, in `on_fit_start`."""
+        checkpoint.load(Path(path), self._chunks, self.optimizer, None)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            shutil.rmtree(filepath)
+
+    @override
+    def teardown(self) -> None:
+        """The model stays where it is: its parameters are views of Megatron's buffers."""
+        if not self._module.trainer.interrupted:
+            self._gather_parameters()
+
+    @property
+    def _chunks(self) -> list[nn.Module]:
+        return list(self._module.chunks)
+
+    def _gather_parameters(self) -> None:
+        """With overlapped gathering, a step's new weights otherwise arrive only in the next forward."""
+        if self.optimizer is not None and self.ddp_config.overlap_param_gather:
+            for chunk in self._wrapped:
+                chunk.start_param_sync(force_sync=True)

@@ -1,0 +1,95 @@
+"""The `moe-plugin` command. PyTorch and Megatron load only once a command's input has been checked."""
+
+import argparse
+import dataclasses
+import importlib
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from moe_plugin import ConfigError, MoEConfig
+from moe_plugin_recipes.data import open_corpus
+from moe_plugin_recipes.loading import load_recipe, shipped_recipes
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}; see {self.prog} --help.")
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _configure_output()
+    try:
+        arguments = _parser().parse_args(argv)
+        return arguments.run(arguments) or 0
+    except ConfigError as error:
+        print(f"moe-plugin: error: {_line(error)}", file=sys.stderr)
+        return 2
+    except FloatingPointError as error:
+        print(f"moe-plugin: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="moe-plugin", description="Mixture-of-Experts pretraining on Megatron-Core and Lightning.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    train = commands.add_parser("train", help="train a model from a recipe", description="Train, or resume, a run.")
+    train.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}")
+    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
+    train.add_argument(
+        "--import",
+        dest="modules",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="import this first, so that the recipe can name its loggers, dispatchers and other parts",
+    )
+    train.set_defaults(run=_train)
+    return parser
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    for module in arguments.modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ConfigError(f"--import {module} failed: {error}. Install it, or put it on PYTHONPATH.") from None
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    corpus = open_corpus(recipe.data, recipe.model.sequence_length)
+    from moe_plugin_recipes.training.run import train
+
+    train(recipe, corpus)
+
+
+def _line(error: BaseException) -> str:
+    # Megatron raises an error anew at each level of the model, with that level's name appended.
+    while isinstance(error.__context__, ConfigError) and not error.__suppress_context__:
+        error = error.__context__
+    message = " ".join(str(error).splitlines())
+    about_layer = re.match(r"(\w+)[=.]", message)
+    keys = {field.name for field in dataclasses.fields(MoEConfig)}
+    return f"moe.{message}" if about_layer and about_layer[1] in keys else message
+
+
+def _configure_output() -> None:
+    """Show our own notices, and hide our hosts' remarks on optional packages and on their own future."""
+    for name in ("moe_plugin", "moe_plugin_recipes"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_AboveProgressBar()], False
+        logger.setLevel(logging.INFO)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category)

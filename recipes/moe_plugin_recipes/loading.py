@@ -1,0 +1,109 @@
+"""A shipped name or a YAML file, with `key=value` overrides → a `Recipe`; and back to YAML."""
+
+import dataclasses
+import hashlib
+import json
+import typing
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from moe_plugin.errors import ConfigError, nearest
+from moe_plugin.options import build
+from moe_plugin_recipes.recipe import Model, Recipe
+
+MAX_RECIPE_BYTES = 2**20
+_SHIPPED = resources.files("moe_plugin_recipes") / "shipped"
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _SHIPPED.iterdir())
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Without a `run_dir`, each distinct command gets a folder of its own under `runs/`, and so resumes itself."""
+    try:
+        tree = _parse(name)
+        for override in overrides:
+            _override(tree, override)
+        values = typing.cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        raise ConfigError(
+            f"{error.full_key} has no default in {name}; add {error.full_key}=... to the command."
+        ) from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or name}: {str(error).splitlines()[0]}") from None
+    values = {key: value for key, value in values.items() if value is not None}  # A heading with nothing under it.
+    if isinstance(model := values.get("model", {}), dict) and isinstance(values.get("moe"), dict):
+        values["moe"].setdefault("hidden_size", build(Model, model, "model.").hidden_size)
+    tag = "-" + hashlib.sha256(json.dumps(sorted(overrides)).encode()).hexdigest()[:8] if overrides else ""
+    values.setdefault("run_dir", f"runs/{Path(name).stem}{tag}")
+    return build(Recipe, values)
+
+
+def recipe_values(recipe: Recipe) -> dict[str, Any]:
+    """Plain mappings and lists that `load_recipe` would turn into the same recipe."""
+    values = json.loads(json.dumps(dataclasses.asdict(recipe)))
+    del values["moe"]["hidden_size"]
+    return values
+
+
+def recipe_yaml(recipe: Recipe) -> str:
+    escaped = json.dumps(recipe_values(recipe)).replace("${", r"\\${")  # Text must not turn into an interpolation.
+    return OmegaConf.to_yaml(json.loads(escaped))
+
+
+def _parse(name: str) -> DictConfig:
+    try:
+        if name.lower() in shipped_recipes():
+            text = (_SHIPPED / f"{name.lower()}.yaml").read_text(encoding="utf-8")
+        else:
+            with open(Path(name).expanduser(), encoding="utf-8-sig") as file:
+                text = file.read(MAX_RECIPE_BYTES + 1)
+        if len(text) > MAX_RECIPE_BYTES:
+            raise ConfigError(f"Recipe {name!r} is over the limit of {MAX_RECIPE_BYTES} characters; is it a recipe?")
+        tree = OmegaConf.create(text) if isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode) else None
+    except FileNotFoundError:
+        raise ConfigError(
+            f"Recipe {name!r} is neither shipped nor a file. {nearest(name, shipped_recipes())}"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Recipe {name!r} cannot be read: {error.strerror}. Give a YAML file.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"Recipe {name!r} is not UTF-8; save it in that encoding.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"Recipe {name!r} is not valid YAML: {_problem(error)}.") from None
+    if not isinstance(tree, DictConfig):
+        raise ConfigError(f"Recipe {name!r} holds no mapping of keys; start from the recipe.yaml of a run.")
+    return tree
+
+
+def _override(tree: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (equals and key and text):
+        raise ConfigError(f"{override!r} is not an override; write key=value, such as train.steps=100.")
+    try:
+        # A path such as 007 or `a: b` stays text.
+        verbatim = _takes_text(key) and text != "null" and not text.startswith(("[", "{", '"', "'"))
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([] if verbatim else [f"value={text}"]))
+        OmegaConf.update(tree, key, parsed.get("value", text))
+    except (yaml.YAMLError, ValueError, TypeError, IndexError, RecursionError) as error:
+        raise ConfigError(f"{key}={text!r} cannot be read: {_problem(error)}.") from None
+
+
+def _takes_text(key: str) -> bool:
+    hint: Any = Recipe
+    for part in key.split("."):
+        hint = typing.get_type_hints(hint).get(part) if dataclasses.is_dataclass(hint) else None
+    return hint is str or str in typing.get_args(hint)
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"{error.problem}, on line {error.problem_mark.line + 1}"
+    return str(error).splitlines()[0]

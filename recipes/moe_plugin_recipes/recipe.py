@@ -1,0 +1,236 @@
+"""A recipe's keys, their defaults, and what must hold between them. Nothing here imports PyTorch."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.config import MAX_WIDTH
+from moe_plugin.options import Options
+from moe_plugin_recipes.data import DataConfig
+
+RECIPE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Model(Options):
+    """A decoder with RMSNorm and rotary positions."""
+
+    layers: int = 4
+    hidden_size: int = 128
+    heads: int = 4
+    kv_heads: int | None = None
+    sequence_length: int = 128
+    dense_layers: int = 0
+    dense_width: int | None = None
+    qk_norm: bool = False
+    rope_base: int = 10000
+    tie_embeddings: bool = False
+    init_std: float = 0.02
+    dropout: float = 0.0
+    recompute: Literal["none", "moe", "selective", "full"] = "none"
+    backend: Literal["auto", "torch", "transformer_engine"] = "auto"
+
+    def check(self) -> None:
+        self.require_range("layers", 1, 1024)
+        self.require_range("sequence_length", 1, 2**24)
+        for name in ("hidden_size", "heads", "kv_heads", "dense_width"):
+            self.require_range(name, 1, MAX_WIDTH)
+        even_heads = self.hidden_size % (2 * self.heads) == 0
+        self.require("heads", even_heads, f"must cut model.hidden_size={self.hidden_size} into heads of even size.")
+        self.require("kv_heads", self.heads % (self.kv_heads or 1) == 0, f"must divide model.heads={self.heads}.")
+        self.require_range("dense_layers", 0, self.layers - 1)
+        self.require_range("rope_base", 2)
+        self.require("init_std", self.init_std > 0, "must be above 0.")
+        self.require("dropout", 0 <= self.dropout < 1, "must be at least 0 and below 1.")
+
+
+@dataclass(frozen=True)
+class Train(Options):
+    """Batches are in sequences."""
+
+    steps: int = 1000
+    global_batch: int = 16
+    micro_batch: int = 4
+    seed: int = 0
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    lr: float = 1e-3
+    warmup_fraction: float = 0.05
+    decay: Literal["cosine", "linear", "constant", "inverse-square-root"] = "cosine"
+    final_lr_fraction: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.1
+    clip_grad: float = 1.0
+    validate_every: int = 0
+    validation_batches: int = 8
+    checkpoint_every: int = 0
+    keep_checkpoints: int = 3
+    init_from: str | None = None
+    resume_from: str | None = None
+
+    def check(self) -> None:
+        for name in ("steps", "global_batch", "micro_batch"):
+            self.require_range(name, 1, 2**31)
+        self.require_range("seed", 0, 2**32 - 1)
+        self.require("lr", self.lr > 0, "must be above 0.")
+        for name in ("warmup_fraction", "final_lr_fraction"):
+            self.require_range(name, 0, 1)
+        self.require("betas", all(0 <= beta < 1 for beta in self.betas), "must each be at least 0 and below 1.")
+        for name in ("weight_decay", "clip_grad", "validate_every", "validation_batches", "checkpoint_every"):
+            self.require_range(name, 0)
+        self.require_range("keep_checkpoints", 0)
+        self.require(
+            "init_from", not (self.init_from and self.resume_from), "and train.resume_from are both set; keep one."
+        )
+
+
+@dataclass(frozen=True)
+class Parallel(Options):
+    """Ranks that the other kinds of parallelism leave over become data replicas."""
+
+    devices: int | None = None
+    nodes: int | None = None
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    expert: int = 1
+    tensor: int = 1
+    expert_tensor: int = 1
+    pipeline: int = 1
+    virtual_pipeline: int = 1
+    context: int = 1
+    distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+
+    def check(self) -> None:
+        self.require_range("devices", 1, 256)
+        for name in ("nodes", "expert", "tensor", "expert_tensor", "pipeline", "virtual_pipeline", "context"):
+            self.require_range(name, 1, 2**16)
+        self.require(
+            "virtual_pipeline", self.virtual_pipeline == 1 or self.pipeline > 1, "needs parallel.pipeline above 1."
+        )
+        self.require(
+            "overlap_param_gather",
+            not self.overlap_param_gather or (self.distributed_optimizer and self.overlap_grad_reduce),
+            "needs parallel.distributed_optimizer and parallel.overlap_grad_reduce; set both to true.",
+        )
+        for name, launched in zip(("devices", "nodes"), _launched(), strict=True):
+            agrees = launched is None or getattr(self, name) in (None, launched)
+            self.require(name, agrees, f"differs from the launcher's {launched}; set it to that, or to null.")
+
+    @property
+    def launched(self) -> bool:
+        return _launched()[0] is not None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return _launched()[0] or self.devices or 1
+
+    @property
+    def node_count(self) -> int:
+        return _launched()[1] or self.nodes or 1
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks_per_node * self.node_count // (self.tensor * self.context * self.pipeline)
+
+
+def _launched() -> tuple[int, int] | tuple[None, None]:
+    """Ranks on a node and nodes, if torchrun or srun started this process."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return per_node, int(os.environ["WORLD_SIZE"]) // per_node
+    if "SLURM_STEP_NUM_TASKS" in os.environ and int(os.environ["SLURM_STEP_NUM_TASKS"]) > 1:
+        nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        return int(os.environ["SLURM_STEP_NUM_TASKS"]) // nodes, nodes
+    return None, None
+
+
+@dataclass(frozen=True)
+class LoggerChoice(Options):
+    """A Lightning logger by its class name, and its arguments."""
+
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Log(Options):
+    """`every` concerns the loggers; metrics.jsonl gets every step."""
+
+    every: int = 10
+    tensorboard: bool = True
+    loggers: tuple[LoggerChoice, ...] = ()
+    progress: bool = True
+
+    def check(self) -> None:
+        self.require_range("every", 1)
+
+
+@dataclass(frozen=True)
+class Recipe(Options):
+    run_dir: str
+    moe: MoEConfig
+    model: Model = field(default_factory=Model)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: Train = field(default_factory=Train)
+    parallel: Parallel = field(default_factory=Parallel)
+    log: Log = field(default_factory=Log)
+    version: int = RECIPE_VERSION
+
+    def check(self) -> None:
+        self.require(
+            "version", self.version == RECIPE_VERSION, f"is not {RECIPE_VERSION}; upgrade moe-plugin to read it."
+        )
+        self.require("run_dir", bool(self.run_dir.strip()) and "\0" not in self.run_dir, "must name a folder.")
+        if self.moe.hidden_size != self.model.hidden_size:
+            raise ConfigError(f"moe.hidden_size={self.moe.hidden_size} follows model.hidden_size; set that instead.")
+        self._check_layout()
+        if (limit := self.moe.capacity.max_tokens) is not None and limit < self.tokens_per_rank:
+            raise ConfigError(
+                f"moe.capacity.max_tokens={limit} is below a rank's {self.tokens_per_rank} tokens in a microbatch; "
+                "raise it, or set it to null."
+            )
+
+    def _check_layout(self) -> None:
+        model, moe, train, p = self.model, self.moe, self.train, self.parallel
+        ranks, chunks = p.ranks_per_node * p.node_count, 2 * p.context if p.context > 1 else 1
+        ranks_key = "parallel.devices" if p.node_count == 1 else "parallel.devices × parallel.nodes"
+
+        def over(*kinds: str) -> dict[str, int]:
+            return {f"parallel.{kind}": getattr(p, kind) for kind in kinds}
+
+        _require_multiple("moe.num_experts", moe.num_experts, over("expert"))
+        _require_multiple("moe.expert_width", moe.expert_width, over("expert_tensor"))
+        _require_multiple("moe.shared_width", moe.shared_width, over("tensor"))
+        _require_multiple("model.dense_width", self.dense_width if model.dense_layers else 0, over("tensor"))
+        _require_multiple("model.heads", model.heads, over("tensor"))
+        _require_multiple("model.kv_heads", model.kv_heads or 0, over("tensor"))
+        _require_multiple("model.layers", model.layers, over("pipeline", "virtual_pipeline"))
+        _require_multiple("model.sequence_length", model.sequence_length, over("tensor") | {"context chunks": chunks})
+        _require_multiple(ranks_key, ranks, over("tensor", "context", "pipeline"))
+        _require_multiple(ranks_key, ranks, over("expert", "expert_tensor", "pipeline"))
+        # Megatron's interleaved schedule takes microbatches in rounds of one for each stage.
+        rounds = p.pipeline if p.virtual_pipeline > 1 else 1
+        shares = {"train.micro_batch": train.micro_batch, "data replicas": p.replicas, "parallel.pipeline": rounds}
+        _require_multiple("train.global_batch", train.global_batch, shares)
+        if moe.dispatcher == "local" and p.expert > 1:
+            raise ConfigError(f"moe.dispatcher=local needs parallel.expert=1, not {p.expert}; set moe.dispatcher=auto.")
+
+    @property
+    def tokens_per_rank(self) -> int:
+        """In one microbatch, at the MoE layer."""
+        return self.train.micro_batch * self.model.sequence_length // (self.parallel.tensor * self.parallel.context)
+
+    @property
+    def dense_width(self) -> int:
+        """By default the MoE layers' active width."""
+        return self.model.dense_width or self.moe.top_k * self.moe.expert_width + self.moe.shared_width
+
+
+def _require_multiple(key: str, value: int, factors: dict[str, int]) -> None:
+    product = math.prod(factors.values())
+    if value % product:
+        named = " × ".join(f"{name}={factor}" for name, factor in factors.items() if factor > 1)
+        above = -(-value // product) * product
+        raise ConfigError(f"{key}={value} must be a multiple of {named}; set it to {above}, or change the other.")

@@ -1,0 +1,40 @@
+# The layer shape of Section 21 of the Olmo-core 3 report, for nodes of eight GPUs. Start it with srun or torchrun.
+# Depth, batch and rates are a starting point, not that report's.
+model:
+  layers: 32
+  hidden_size: 2560
+  heads: 20
+  kv_heads: 4
+  sequence_length: 4096
+  dense_layers: 1
+  qk_norm: true
+  rope_base: 500000
+moe:
+  num_experts: 48
+  top_k: 4
+  expert_width: 2560
+  shared_width: 1280
+  score: softmax
+  merge: olmo
+  z_loss_coeff: 1.0e-3
+  balance: {scope: online_global, coeff: 0.005}
+  capacity: {policy: rank, factor: 1.25}
+data:
+  path: ???
+  tokenizer: ???
+  validation_fraction: 1.0e-4
+train:
+  steps: 100000
+  global_batch: 1024
+  micro_batch: 2
+  precision: bf16
+  lr: 3.0e-4
+  warmup_fraction: 0.02
+  validate_every: 1000
+  validation_batches: 2
+  checkpoint_every: 500
+parallel:
+  expert: 8
+  distributed_optimizer: true
+  overlap_grad_reduce: true
+  overlap_param_gather: true

@@ -1,0 +1,1 @@
+"""`moe-plugin train`: a recipe → a Megatron model under a Lightning Trainer."""

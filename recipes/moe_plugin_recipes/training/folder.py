@@ -1,0 +1,88 @@
+"""A run folder: `recipe.yaml`, `metrics.jsonl`, `checkpoints/step-N/` and the loggers' files."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moe_plugin import ConfigError
+from moe_plugin_recipes.loading import recipe_yaml
+from moe_plugin_recipes.recipe import Recipe
+
+_HEADER = "# The recipe that moe-plugin resolved for this run. Its version is also that of the folder's format.\n"
+
+
+class RunFolder:
+    """Any rank may read it. Rank 0 alone writes, apart from the checkpoints' shards."""
+
+    def __init__(self, path: str) -> None:
+        self.name, self.path = path, Path(path).expanduser().absolute()
+        self.metrics, self.recipe = self.path / "metrics.jsonl", self.path / "recipe.yaml"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first. A checkpoint gets its name only once it is whole."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other jobs out. The system releases the lock however this process ends."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            ours = self.recipe.is_file() and self.recipe.read_bytes().startswith(_HEADER.encode())
+            if not ours and (self.recipe.exists() or self.metrics.exists()):
+                raise ConfigError(
+                    f"run_dir={self.name!r} has a recipe.yaml or metrics.jsonl of your own; choose another."
+                )
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(
+                f"run_dir={self.name!r} is in use by another job; stop that, or choose another."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"run_dir={self.name!r} cannot be written: {error.strerror}. Choose another.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, recipe: Recipe, step: int) -> None:
+        """Record the recipe, and forget the steps after `step`, which will run again."""
+        draft = self.recipe.with_suffix(".partial")
+        draft.write_text(_HEADER + recipe_yaml(recipe), encoding="utf-8")
+        draft.replace(self.recipe)
+        with open(self.metrics, "a+b") as file:
+            file.seek(0)
+            end = 0
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                end += len(line)
+            file.truncate(end)
+
+    def append(self, step: int, metrics: Mapping[str, float], durable: bool) -> None:
+        """JSON has no NaN or infinity, so those become null."""
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with open(self.metrics, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step} | finite) + "\n")
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def prune(self, keep: int) -> None:
+        """Remove all but the newest `keep` checkpoints; 0 keeps them all."""
+        for step in self.checkpoint_steps()[:-keep] if keep else ():
+            # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+            doomed = self.checkpoint(step).with_name(".removed")
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(self.checkpoint(step).rename(doomed))

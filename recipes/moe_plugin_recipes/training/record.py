@@ -1,0 +1,70 @@
+"""Writes each step into the run folder: its line of metrics, then its checkpoint if one is due."""
+
+import math
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from moe_plugin.lightning import MegatronStrategy
+from moe_plugin_recipes.recipe import Recipe
+from moe_plugin_recipes.training.folder import RunFolder
+from moe_plugin_recipes.training.resume import STATE_KEY, Start
+
+
+class RunRecord(Callback):
+    """`last` holds the newest step's metrics."""
+
+    def __init__(self, recipe: Recipe, folder: RunFolder, start: Start, identity: dict[str, Any]) -> None:
+        self.recipe, self.folder, self.start, self.identity = recipe, folder, start, identity
+        self.last: dict[str, float] = {}
+        self._awaits_validation = False
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.start.weights is not None:
+            cast(MegatronStrategy, trainer.strategy).load_weights(self.start.weights)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self.folder.begin(self.recipe, self.start.step)
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[STATE_KEY] = self.identity
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        train, step = self.recipe.train, trainer.global_step
+        self.last = {name: float(value) for name, value in trainer.callback_metrics.items() if name != "val_loss"}
+        overflow_is_routine = train.precision == "fp16"
+        if not (math.isfinite(self.last["loss"]) and (overflow_is_routine or math.isfinite(self.last["grad_norm"]))):
+            self._write(trainer, checkpoint=False)
+            raise FloatingPointError(
+                f"Step {step} has loss {self.last['loss']} and gradient norm {self.last['grad_norm']}, and was not "
+                "saved; lower train.lr, and run the command again to resume from the last checkpoint."
+            )
+        if step == train.steps:
+            trainer.should_stop = True  # This makes Lightning validate once more.
+        self._awaits_validation = train.validation_batches > 0 and self._due(step, train.validate_every)
+        if not self._awaits_validation:
+            self._write(trainer, self._due(step, train.checkpoint_every))
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._awaits_validation:  # Lightning may repeat a validation after a resume.
+            self._awaits_validation = False
+            self.last["val_loss"] = float(trainer.callback_metrics["val_loss"])
+            self._write(trainer, self._due(trainer.global_step, self.recipe.train.checkpoint_every))
+
+    def _due(self, step: int, every: int) -> bool:
+        return step == self.recipe.train.steps or (every > 0 and step % every == 0)
+
+    def _write(self, trainer: Trainer, checkpoint: bool) -> None:
+        if trainer.is_global_zero:
+            self.folder.append(trainer.global_step, self.last, durable=checkpoint)
+        if checkpoint:
+            trainer.save_checkpoint(self.folder.checkpoint(trainer.global_step), weights_only=False)
+            if trainer.is_global_zero:
+                self.folder.prune(self.recipe.train.keep_checkpoints)

@@ -1,0 +1,85 @@
+"""Where a run starts: afresh, from weights, or from a checkpoint that its recipe can continue."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_plugin import ConfigError
+from moe_plugin.lightning.checkpoint import TRAINER_FILE, read_trainer_state
+from moe_plugin_recipes.data import Corpus
+from moe_plugin_recipes.recipe import Recipe
+from moe_plugin_recipes.training.folder import RunFolder
+
+STATE_KEY = "moe_plugin_recipe"
+
+_MODEL_KEYS = {
+    "model": ("layers", "hidden_size", "heads", "kv_heads", "dense_layers", "qk_norm", "tie_embeddings"),
+    "moe": (
+        *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
+        *("score", "normalize", "num_groups", "group_top_k"),
+    ),
+}
+_STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
+_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length",)}
+
+
+@dataclass(frozen=True)
+class Start:
+    step: int = 0
+    checkpoint: Path | None = None  # to resume, with its optimizer
+    weights: Path | None = None  # to take the weights from
+
+
+def identity(recipe: Recipe, corpus: Corpus) -> dict[str, dict[str, Any]]:
+    """The settings that give a checkpoint's weights, its optimizer state and its data position their meaning."""
+
+    def values(keys: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+        return {f"{part}.{key}": getattr(getattr(recipe, part), key) for part in keys for key in keys[part]}
+
+    return {
+        "weights": values(_MODEL_KEYS) | {"moe.merge": vars(recipe.moe.scales)},
+        "optimizer": values(_STATE_KEYS),
+        "order": values(_ORDER_KEYS) | {"data": corpus.fingerprint},
+    }
+
+
+def find_start(recipe: Recipe, corpus: Corpus, folder: RunFolder) -> Start:
+    """The run folder's own newest checkpoint comes first, so that running a command again resumes it."""
+    now = identity(recipe, corpus)
+    if steps := folder.checkpoint_steps():
+        return _resumed(folder.checkpoint(steps[-1]), now, "set it back, or choose a new run_dir")
+    if recipe.train.resume_from:
+        del now["order"]  # A branch may go on with other data.
+        return _resumed(_checkpoint_in("train.resume_from", recipe.train.resume_from), now, "set it back")
+    if not recipe.train.init_from:
+        return Start()
+    path = _checkpoint_in("train.init_from", recipe.train.init_from)
+    if (path / TRAINER_FILE).exists():
+        _compare(path, read_trainer_state(path), {"weights": now["weights"]}, "set it back")
+    return Start(weights=path)
+
+
+def _resumed(path: Path, now: dict[str, dict[str, Any]], fix: str) -> Start:
+    state = read_trainer_state(path)
+    _compare(path, state, now, fix)
+    return Start(state["global_step"], checkpoint=path)
+
+
+def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], fix: str) -> None:
+    for part, values in now.items():
+        for key, saved in state.get(STATE_KEY, {}).get(part, {}).items():
+            if values[key] == saved:
+                continue
+            if key == "data":
+                raise ConfigError(f"data.path gives other tokens than {str(path)!r} was trained on; {fix}.")
+            raise ConfigError(f"{key}={values[key]} differs from the {saved} of {str(path)!r}; {fix}.")
+
+
+def _checkpoint_in(key: str, name: str) -> Path:
+    """A checkpoint folder itself, or the newest of a run folder."""
+    folder = RunFolder(name)
+    if (folder.path / "metadata.json").is_file():
+        return folder.path
+    if steps := folder.checkpoint_steps():
+        return folder.checkpoint(steps[-1])
+    raise ConfigError(f"{key}={name!r} holds no checkpoint; give a run folder or a folder under its checkpoints/.")

@@ -1,0 +1,123 @@
+"""Assembles a recipe's Trainer and runs it."""
+
+import contextlib
+import logging
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallelConfig
+
+from moe_plugin import ConfigError
+from moe_plugin.lightning import MegatronStrategy
+from moe_plugin_recipes.data import Corpus
+from moe_plugin_recipes.recipe import Parallel, Recipe
+from moe_plugin_recipes.training.batches import CorpusBatches
+from moe_plugin_recipes.training.folder import RunFolder
+from moe_plugin_recipes.training.loggers import build_loggers
+from moe_plugin_recipes.training.model import gpt_module
+from moe_plugin_recipes.training.progress import StepProgress
+from moe_plugin_recipes.training.record import RunRecord
+from moe_plugin_recipes.training.resume import find_start, identity
+
+_log = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, corpus: Corpus) -> None:
+    """Train to `train.steps`, from the run folder's newest checkpoint if it has one."""
+    _quiet_lightning()
+    joined_before = dist.is_initialized()
+    on_gpu, folder = _on_gpu(recipe.parallel), RunFolder(recipe.run_dir)
+    module = gpt_module(recipe, corpus.vocab_size, on_gpu)
+    start = find_start(recipe, corpus, folder)
+    record = RunRecord(recipe, folder, start, identity(recipe, corpus))
+    trainer = _trainer(recipe, folder, record, on_gpu)
+    say = _log.info if trainer.is_global_zero else _log.debug
+    if start.step >= recipe.train.steps:
+        say(f"{recipe.run_dir} has already run {start.step} steps. Raise train.steps to go on, or set a new run_dir.")
+        return
+    with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
+        say(f"Data: {corpus.description}")
+        say(f"Run folder: {recipe.run_dir}" + (f", resuming after step {start.step}" if start.step else ""))
+        batches = CorpusBatches(corpus, recipe.train, start.step)
+        trainer.fit(module, datamodule=batches, ckpt_path=start.checkpoint)
+    if "val_loss" in record.last and trainer.is_global_zero:
+        entropy = corpus.unigram_entropy(recipe.train.validation_batches * recipe.train.global_batch)
+        say(f"Held-out loss: {record.last['val_loss']:.3f} nats. That text's unigram entropy: {entropy:.3f} nats.")
+    dist.barrier()
+    if not joined_before:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool) -> Trainer:
+    train, parallel = recipe.train, recipe.parallel
+    ddp = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=parallel.distributed_optimizer,
+        overlap_grad_reduce=parallel.overlap_grad_reduce,
+        overlap_param_gather=parallel.overlap_param_gather,
+    )
+    if on_gpu and parallel.tensor * parallel.context > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor collectives overlap only so.
+    return Trainer(
+        strategy=MegatronStrategy(train.micro_batch, ddp=ddp, seed=train.seed, cluster_environment=_cluster(parallel)),
+        accelerator="cuda" if on_gpu else "cpu",
+        devices=parallel.ranks_per_node,
+        num_nodes=parallel.node_count,
+        max_steps=train.steps,
+        max_epochs=-1,
+        val_check_interval=train.validate_every or train.steps,
+        check_val_every_n_epoch=None,
+        limit_val_batches=train.validation_batches,
+        num_sanity_val_steps=0,
+        use_distributed_sampler=False,
+        callbacks=[record, *([StepProgress()] if recipe.log.progress else [])],
+        logger=build_loggers(recipe.log, folder.path) or False,
+        log_every_n_steps=min(recipe.log.every, train.steps),
+        default_root_dir=folder.path,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=recipe.log.progress,
+    )
+
+
+def _cluster(parallel: Parallel) -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    if parallel.launched:
+        return SLURMEnvironment(auto_requeue=False)
+    if parallel.node_count > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
+        raise ConfigError(
+            f"parallel.nodes={parallel.node_count} needs a launcher; start the job with torchrun or srun."
+        )
+    return LightningEnvironment()  # This process starts the node's other ranks.
+
+
+def _on_gpu(parallel: Parallel) -> bool:
+    found = torch.cuda.device_count() if parallel.accelerator != "cpu" and torch.cuda.is_available() else 0
+    if parallel.accelerator == "gpu" and not found:
+        raise ConfigError("parallel.accelerator=gpu, but PyTorch finds no CUDA device; set parallel.accelerator=auto.")
+    if 0 < found < parallel.ranks_per_node:
+        raise ConfigError(
+            f"parallel.devices={parallel.ranks_per_node} exceeds this node's {found} visible GPUs; lower it, or set "
+            "parallel.accelerator=cpu."
+        )
+    return found > 0
+
+
+def _quiet_lightning() -> None:
+    """Its advice concerns loaders and loops that the recipe does not use."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
