@@ -101,6 +101,22 @@ def _all_to_all_single(
     return dist.all_to_all_single(output, input, *splits, **kwargs)
 
 
+def _all_gather(parts: list[Tensor], mine: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    """Unlike NCCL, gloo wants parts of one size, here and in `_reduce_scatter`."""
+    if all(part.shape == mine.shape for part in parts):
+        return dist.all_gather(parts, mine, group, async_op)
+    parts[dist.get_rank(group)].copy_(mine)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+    return _Idle()
+
+
+def _reduce_scatter(mine: Tensor, parts: list[Tensor], group: Any = None) -> None:
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    mine.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
+
+
 _CUDA = _Proxy(
     torch.cuda,
     current_device=lambda: "cpu",
@@ -119,7 +135,9 @@ _TORCH = _Proxy(
     torch,
     cuda=_CUDA,
     device=_DeviceType("device", (), {}),
-    distributed=_Proxy(dist, all_to_all_single=_all_to_all_single),
+    distributed=_Proxy(
+        dist, all_to_all_single=_all_to_all_single, all_gather=_all_gather, reduce_scatter=_reduce_scatter
+    ),
     **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
 )
 

@@ -42,7 +42,7 @@ class PluginMoELayer(MoELayer):
         stock_dispatcher = options.dispatcher == "megatron"
         parts = dataclasses.replace(
             submodules,
-            # The router keeps the job's own config object, on which the schedule looks for the end-of-step hook.
+            # The router keeps the config object that the layer was given, not the copy below.
             router=lambda **given: PluginRouter(**given | {"config": config}, options=options, relay=relay),
             experts=_experts(options, submodules),
         )

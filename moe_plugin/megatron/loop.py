@@ -1,135 +1,104 @@
 """Balancing inside Megatron's own schedule, with no edit to the loop that calls it."""
 
-import copy
-import functools
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
+from moe_plugin.balance import narrowest_equal
 from moe_plugin.balancer import Balancer
 from moe_plugin.errors import ConfigError
-from moe_plugin.notices import warn_once
+from moe_plugin.megatron.tracker import track
+from moe_plugin.megatron.versions import trainer_iteration
+from moe_plugin.notices import log_once, warn_once
+from moe_plugin.router import routers_in
 from moe_plugin.step import LayerReport, Step
 
 
-def loop_scale(config: TransformerConfig, step_scale: Tensor | float | None) -> Tensor | float:
-    """The factor on this microbatch's loss. Megatron's schedule publishes it, loss scale included."""
-    if MoEAuxLossAutoScaler.main_loss_backward_scale is not None:
-        return MoEAuxLossAutoScaler.main_loss_backward_scale
-    if step_scale is not None:
-        return step_scale * config.context_parallel_size  # Megatron's DDP averages over context ranks as well.
-    warn_once(
-        "Neither Megatron's schedule nor a moe_plugin.Step drives this model: balance losses ignore gradient "
-        "accumulation, and no bias moves. Call Step.begin and Step.end around each step."
-    )
-    return 1.0
+class Loop:
+    """One layer's tie to the loop that runs it. The layer runs `repeats` times in a microbatch, and counts once."""
 
+    def __init__(self, config: TransformerConfig, repeats: int) -> None:
+        self.config, self.repeats = config, repeats
+        self.scheduled = False
 
-def join_loop(config: TransformerConfig, balancer: Balancer) -> None:
-    """Have the schedule end the step, unless a `Step` of the caller's does.
-
-    This runs in every training forward, since trainers assign `finalize_model_grads_func` after building the model.
-    """
-    if balancer.step_scale is not None:
-        return
-    if config.fp16 and balancer.control.moves:
-        raise ConfigError(
-            "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
-            "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
+    def scale(self, step_scale: Tensor | float | None) -> Tensor | float:
+        """The factor on this microbatch's loss. Megatron's schedule publishes it, loss scale included."""
+        published = MoEAuxLossAutoScaler.main_loss_backward_scale
+        # What is published outlives the schedule, so it does not speak for a hand-written loop with a `Step`.
+        if published is not None and (self.scheduled or step_scale is None):
+            return published / self.repeats
+        if step_scale is not None:
+            # Megatron's DDP averages over context ranks as well, unless the loop divides by tokens.
+            averaged_over = 1 if self.config.calculate_per_token_loss else self.config.context_parallel_size
+            return step_scale * averaged_over / self.repeats
+        warn_once(
+            "Neither Megatron's schedule nor a moe_plugin.Step drives this model: balance losses ignore gradient "
+            "accumulation, and no bias moves. Call Step.begin and Step.end around each step."
         )
-    if not isinstance(config.finalize_model_grads_func, _EndOfStep):
-        config.finalize_model_grads_func = _EndOfStep(config.finalize_model_grads_func)
-    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    if (iteration := getattr(arguments, "curr_iteration", None)) is not None:
-        balancer.number = iteration
-    elif any(isinstance(value, tuple) for value in (*balancer.coefficients.values(), balancer.control.rate)):
-        warn_once("Schedules count this process's steps from 0; in a loop that resumes, call Step.begin(number=...).")
+        return 1 / self.repeats
+
+    def join(self, balancer: Balancer) -> None:
+        """Have the schedule end the step, unless a `Step` of the caller's does.
+
+        This runs in every training forward, since trainers assign `finalize_model_grads_func` after building the model.
+        """
+        if torch._C._current_graph_task_id() != -1:
+            return  # A recompute, which on a GPU runs in a thread of autograd's.
+        config = _schedule_config()
+        self.scheduled, config = config is not None, config or self.config
+        if balancer.step_scale is not None:
+            return
+        if config.fp16 and balancer.control.moves:
+            raise ConfigError(
+                "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
+                "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
+            )
+        if not isinstance(config.finalize_model_grads_func, _EndOfStep):
+            config.finalize_model_grads_func = _EndOfStep(config)
+        if (iteration := trainer_iteration()) is not None:
+            balancer.number = iteration
+        elif any(isinstance(value, tuple) for value in (*balancer.coefficients.values(), balancer.control.rate)):
+            warn_once("Schedules count this process's steps from 0; when resuming, call Step.begin(number=...).")
+
+
+def _schedule_config() -> TransformerConfig | None:
+    """The config of the Megatron schedule that is running this forward, if one is.
+
+    Only the call stack leads to it: hybrid, heterogeneous and some MTP layers are built from copies of the model's.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        in_schedule = frame.f_globals.get("__name__", "").startswith("megatron.core.pipeline_parallel.")
+        if in_schedule and isinstance(config := frame.f_locals.get("config"), TransformerConfig):
+            return config
+        frame = frame.f_back
+    return None
 
 
 class _EndOfStep:
     """Megatron's `finalize_model_grads_func`, then the end of our step. `reports` holds the last step's."""
 
-    def __init__(self, finalize: Callable[..., None] | None) -> None:
-        self.finalize = finalize
+    def __init__(self, config: TransformerConfig) -> None:
+        self.config, self.finalize = config, config.finalize_model_grads_func
         self.reports: dict[str, LayerReport] = {}
 
     def __call__(self, model: list[nn.Module], *args: Any, **kwargs: Any) -> None:
         if self.finalize is not None:
             self.finalize(model, *args, **kwargs)
-        step = Step(model)
-        if all(balancer.step_scale is None for balancer in step.balancers.values()):
-            self.reports = step.end()
-
-
-def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron's schedule, preceded by the routing prepass in each training step that needs one for `exact_global`.
-
-    >>> forward_backward = with_prepass(get_forward_backward_func())
-    """
-    wanted: bool | None = None
-
-    @functools.wraps(forward_backward)
-    def run(*, data_iterator: Any, model: Any, num_microbatches: int, forward_only: bool = False, **kwargs: Any) -> Any:
-        nonlocal wanted
-        schedule = functools.partial(forward_backward, model=model, num_microbatches=num_microbatches, **kwargs)
-        if not forward_only and num_microbatches > 1:
-            wanted = _any_stage_is_exact(model) if wanted is None else wanted
-            if wanted:
-                data_iterator = _each(_Rewinding, data_iterator)
-                states = {name: _cloned(state) for name, state in get_cuda_rng_tracker().get_states().items()}
-                with Step(model).prepass():
-                    schedule(data_iterator=data_iterator, forward_only=True)
-                get_cuda_rng_tracker().set_states(states)
-                _each(_Rewinding.rewind, data_iterator)
-        return schedule(data_iterator=data_iterator, forward_only=forward_only)
-
-    return run
-
-
-def _any_stage_is_exact(model: Any) -> bool:
-    """A stage with only dense layers has to join the prepass too."""
-    stages = [None] * parallel_state.get_pipeline_model_parallel_world_size()
-    exact = any("exact_global" in balancer.coefficients for balancer in Step(model).balancers.values())
-    dist.all_gather_object(stages, exact, parallel_state.get_pipeline_model_parallel_group())
-    return any(stages)
-
-
-def _cloned(state: Tensor | torch.Generator) -> Tensor | torch.Generator:
-    return state.clone_state() if isinstance(state, torch.Generator) else state.clone()
-
-
-def _each(function: Callable[[Any], Any], iterators: Any) -> Any:
-    """Interleaved schedules take a list of iterators, and ranks that read no data have None."""
-    if isinstance(iterators, list):
-        return [_each(function, iterator) for iterator in iterators]
-    return None if iterators is None else function(iterators)
-
-
-class _Rewinding:
-    """Gives what it gave before `rewind` once more."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self.source = source
-        self.seen: deque[Any] = deque()
-        self.rewound = False
-
-    def __iter__(self) -> "_Rewinding":
-        return self
-
-    def __next__(self) -> Any:
-        if self.rewound:
-            return self.seen.popleft() if self.seen else next(self.source)
-        self.seen.append(next(self.source))
-        return copy.copy(self.seen[-1])  # A forward step may pop or replace a batch's entries.
-
-    def rewind(self) -> None:
-        self.rewound = True
+        routers: dict[str, Any] = routers_in(model)
+        if any(router.balancer.step_scale is not None for router in routers.values()):
+            return
+        microbatches = {name: router.balancer.microbatches // router.loop.repeats for name, router in routers.items()}
+        if not any(microbatches.values()):
+            return  # A wrapper of the caller's lies between two of these, and the inner one has ended the step.
+        self.reports = Step(model).end()
+        for name, router in routers.items():
+            track(self.config, router, self.reports[name], microbatches[name])
+            for loss in router.balancer.balance.losses:
+                if (equal := narrowest_equal(loss.scope, router.balancer.groups, microbatches[name])) != loss.scope:
+                    log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")

@@ -1,6 +1,6 @@
 """Our router behind Megatron's router interface."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
-from moe_plugin.megatron.loop import join_loop, loop_scale
+from moe_plugin.megatron.loop import Loop
 from moe_plugin.megatron.packing import PackingRelay, documents_of
-from moe_plugin.megatron.versions import option
+from moe_plugin.megatron.versions import has_contiguous_context, option
 from moe_plugin.router import RequestedRoutes, Router
 from moe_plugin.schedule import ever_positive
 
@@ -37,12 +37,17 @@ class PluginRouter(Router):
         is_mtp_layer: bool = False,
         **_: Any,
     ) -> None:
-        scale = functools.partial(loop_scale, config)
-        groups = TokenGroups(pg_collection.tp_cp, pg_collection.tp_dp_cp)
-        super().__init__(options, Balancer(options, groups, scale, config.calculate_per_token_loss))
-        self.config, self.relay, self.is_mtp_layer = config, relay, is_mtp_layer
+        repeats = config.mtp_num_layers or 1 if is_mtp_layer and option(config, "mtp_use_repeated_layer") else 1
+        loop, groups = Loop(config, repeats), TokenGroups(pg_collection.tp_cp, pg_collection.tp_dp_cp)
+        # As in stock, a layer that serves several depths averages its balance losses over them, and sums its z-loss.
+        z = options.z_loss_coeff
+        z = tuple((step, value * repeats) for step, value in z) if isinstance(z, tuple) else z * repeats
+        options = dataclasses.replace(options, z_loss_coeff=z)
+        super().__init__(options, Balancer(options, groups, loop.scale, config.calculate_per_token_loss))
+        self.config, self.loop, self.relay, self.is_mtp_layer = config, loop, relay, is_mtp_layer
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
         self.layer_number: int | None = None
+        self.mtp_layer_number: int | None = None  # `HybridModel` sets it.
         self.bias = nn.Parameter(torch.empty(options.num_experts)) if config.add_bias_linear else None
         for parameter in self.parameters():
             if config.perform_initialization:
@@ -70,7 +75,7 @@ class PluginRouter(Router):
         """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
         config = self.config
         if self.training:
-            join_loop(config, self.balancer)
+            self.loop.join(self.balancer)
         if config.moe_input_jitter_eps is not None:
             hidden = hidden * torch.empty_like(hidden).uniform_(
                 1 - config.moe_input_jitter_eps, 1 + config.moe_input_jitter_eps
@@ -84,12 +89,17 @@ class PluginRouter(Router):
         tensor_rank = self.tp_group.rank() if config.sequence_parallel else 0
         documents = None
         if "instance" in self.balancer.coefficients:
-            documents = documents_of(
-                hidden, packed_seq_params or self._relayed_packing(), tensor_rank, self.cp_group.size()
-            )
+            packing, context = packed_seq_params or self._relayed_packing(), self.cp_group
+            if has_contiguous_context(config):
+                runs = self.tp_group.size() if config.sequence_parallel else 1
+                documents = documents_of(hidden, packing, context.rank() * runs + tensor_rank, 1)
+            else:
+                documents = documents_of(hidden, packing, tensor_rank, context.size())
         padding = None if padding_mask is None else self._own_padding(padding_mask, hidden, tensor_rank)
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
-        return self._dense(routes) if self.options.dispatcher == "megatron" else (routes.weights, routes.experts)
+        if self.options.dispatcher == "megatron":
+            return self._dense(routes)
+        return routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
 
     def logits(self, x: Tensor) -> Tensor:
         logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
@@ -100,8 +110,8 @@ class PluginRouter(Router):
         packing = self.relay.packing if self.relay else None
         if packing and self.config.recompute_granularity == "selective" and "moe" in self.config.recompute_modules:
             raise ConfigError(
-                "This Megatron-Core does not tell a recomputed MoE layer where packed documents end, which the instance "
-                "scope needs; take moe out of recompute_modules, or upgrade Megatron-Core."
+                "This Megatron-Core does not tell a recomputed MoE layer where packed documents end, which the "
+                "instance scope needs; take moe out of recompute_modules, or upgrade Megatron-Core."
             )
         return packing
 
@@ -125,6 +135,7 @@ class PluginRouter(Router):
         chosen = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, experts, True)
         if config.moe_expert_capacity_factor is None:
             return weights, chosen
+        chosen &= routes.experts[:, :1] >= 0  # With a capacity they expect no such thing, and padding takes none of it.
         weights, kept = apply_router_token_dropping(
             weights,
             chosen,
@@ -133,7 +144,7 @@ class PluginRouter(Router):
             drop_policy=config.moe_token_drop_policy,
             pad_to_capacity=config.moe_pad_expert_input_to_capacity,
         )
-        self.balancer.count_drops(weights, (chosen & ~kept & (routes.experts[:, :1] >= 0)).sum(0))
+        self.balancer.count_drops(weights, (chosen & ~kept).sum(0))
         return weights, kept
 
 
@@ -146,9 +157,10 @@ def parameter_device(config: TransformerConfig) -> torch.device:
 def _to_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, _: Any) -> None:
     # Like stock, the checkpoint has a bias only if the job uses one. One that was loaded is never left out.
     bias, control = state.pop(f"{prefix}balancer.bias"), router.balancer.control
-    if ever_positive(control.rate) or control.frozen or (not bias.is_meta and bias.any()):
+    in_use = ever_positive(control.rate) or control.frozen or router.config.moe_router_enable_expert_bias
+    if in_use or (not bias.is_meta and bias.any()):
         state[prefix + BIAS_KEY] = bias
 
 
 def _from_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state[f"{prefix}balancer.bias"] = state.pop(prefix + BIAS_KEY, torch.zeros_like(router.balancer.bias))
+    state[f"{prefix}balancer.bias"] = state.pop(prefix + BIAS_KEY, router.balancer.bias)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import inspect
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
@@ -23,7 +22,7 @@ def install(spec: Any, config: MoEConfig | TransformerConfig, *, pg_collection: 
     """A copy of `spec` with our layer in place of each MoE layer. `spec` itself and dense layers stay as they are.
 
     Args:
-        spec: a layer, block or model spec, or a function that returns one.
+        spec: a layer, block or model spec, or any callable that returns one.
         config: our options, or Megatron's own config to keep the job's mathematics (see `config_from_megatron`).
         pg_collection: custom process groups, for Megatron versions that do not hand theirs to a subclass.
     """
@@ -31,11 +30,12 @@ def install(spec: Any, config: MoEConfig | TransformerConfig, *, pg_collection: 
         config = config_from_megatron(config)
     if not isinstance(config, MoEConfig):
         raise ConfigError(f"install needs a MoEConfig or Megatron's TransformerConfig, not {type(config).__name__}.")
-    if inspect.isfunction(spec):
-        return functools.wraps(spec)(
-            lambda *args, **kwargs: install(spec(*args, **kwargs), config, pg_collection=pg_collection)
+    ours = _rewritten(spec, {"options": config, "groups": pg_collection})
+    if ours is spec and callable(spec) and not isinstance(spec, ModuleSpec | type):
+        return functools.wraps(spec, updated=())(
+            lambda *args, **kwargs: _rewritten(spec(*args, **kwargs), {"options": config, "groups": pg_collection})
         )
-    return _rewritten(spec, {"options": config, "groups": pg_collection})
+    return ours
 
 
 def _rewritten(node: Any, params: dict[str, Any]) -> Any:
@@ -86,4 +86,5 @@ def _relay_packing(layer: Any, options: MoEConfig) -> None:
     if getattr(attention, "module", None) is WatchedAttention:
         attention = attention.params["attention"]
     relay = layer.mlp.params["relay"] = PackingRelay()
-    layer.self_attention = ModuleSpec(WatchedAttention, params={"attention": attention, "relay": relay})
+    params = getattr(attention, "params", {}) | {"attention": attention, "relay": relay}
+    layer.self_attention = ModuleSpec(WatchedAttention, params=params)

@@ -9,11 +9,14 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.megatron import translate
 from moe_plugin.megatron.versions import graphed_modules, option
 from moe_plugin.notices import log_once, warn_once
+from moe_plugin.schedule import ever_positive
 
 STOCK_EXPERTS = ("megatron", "transformer_engine")
 
 # Megatron settings that, when on, rule out our router, our dispatchers or our experts.
 _AGAINST_ROUTER = (
+    "batch_invariant_mode",
+    "init_model_with_meta_device",
     "moe_enable_routing_replay",
     "moe_megakernel_backend",
     "moe_num_hash_layers",
@@ -34,6 +37,7 @@ _AGAINST_DISPATCHERS = (
     "moe_ep_invariant_combine",
     "moe_expert_capacity_factor",
     "moe_expert_rank_capacity_factor",
+    "moe_pad_experts_for_cuda_graph_inference",
     "moe_router_padding_for_quantization",
 )
 _AGAINST_EXPERTS = (
@@ -43,14 +47,20 @@ _AGAINST_EXPERTS = (
     "activation_func_tanh_clamp_scale_linear",
     "add_bias_linear",
     "delay_wgrad_compute",
-    "fine_grained_activation_offloading",
     "fp4",
     "fp8",
     "glu_linear_offset",
     "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "moe_ncclep_zero_copy",
+    "moe_single_grouped_weight",
+    "quant_recipe",
+    "use_kitchen",
 )
+# Settings that only tune how a stock part computes, and so lapse with it.
+_TUNING_ROUTER = ("moe_router_aux_loss_fusion", "moe_router_fusion")
+_TUNING_DISPATCHERS = ("moe_permute_fusion",)
+_TUNING_EXPERTS = ("activation_func_fp8_input_store", "moe_use_grouped_tensor", "use_transformer_engine_op_fuser")
 _MEGATRON_NAMES = {
     "hidden_size": "hidden_size",
     "expert_width": "moe_ffn_hidden_size",
@@ -64,7 +74,7 @@ _MEGATRON_NAMES = {
 def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
     """`options`, with `auto` replaced by `megatron` wherever a setting of `config` needs the stock part."""
     _check_shape(options, config)
-    _check_router(config)
+    _check_router(options, config)
     _note_superseded(options, config)
     against_dispatchers = _settings_on(config, _AGAINST_DISPATCHERS)
     if config.moe_token_dispatcher_type == "flex":
@@ -74,6 +84,9 @@ def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
         against_experts.append(f"activation_func={getattr(config.activation_func, '__name__', 'custom')}")
     if (option(config, "expert_gtp_weight_remat_size") or 1) > 1:
         against_experts.append("expert_gtp_weight_remat_size")
+    if config.fine_grained_activation_offloading:
+        offloaded = [part for part in config.offload_modules if part in ("expert_fc1", "fused_group_mlp", "moe_act")]
+        against_experts += [f"offload_modules={part}" for part in offloaded]
 
     if against_dispatchers and options.capacity.policy != "dropless":
         raise ConfigError(
@@ -87,8 +100,12 @@ def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
             "merge scales the shared expert, which Megatron's dispatcher adds unscaled under "
             "moe_shared_expert_overlap; turn that off, or use one of our dispatchers."
         )
-    if dispatcher != "megatron" and config.moe_permute_fusion:
-        log_once("moe_permute_fusion has no effect: our dispatchers move rows with their own kernels.")
+    _note_lapsed("router", _settings_on(config, _TUNING_ROUTER))
+    if dispatcher != "megatron":
+        _note_lapsed("dispatcher", _settings_on(config, _TUNING_DISPATCHERS))
+    if experts not in STOCK_EXPERTS:
+        recomputed = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
+        _note_lapsed("experts", _settings_on(config, _TUNING_EXPERTS) + ["recompute_modules=moe_act"] * recomputed)
     return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)  # type: ignore[arg-type]
 
 
@@ -101,6 +118,11 @@ def _give_way(key: str, chosen: str, stock: tuple[str, ...], obstacles: list[str
         )
     warn_once(f"{key}=auto takes megatron: ours cannot honour {', '.join(obstacles)}.")
     return "megatron"
+
+
+def _note_lapsed(part: str, settings: list[str]) -> None:
+    for setting in settings:
+        log_once(f"Megatron's {setting} has no effect on our {part}.")
 
 
 def _settings_on(config: TransformerConfig, names: tuple[str, ...]) -> list[str]:
@@ -116,23 +138,26 @@ def _check_shape(options: MoEConfig, config: TransformerConfig) -> None:
     options.require("activation", theirs in (None, options.activation), fix)
 
 
-def _check_router(config: TransformerConfig) -> None:
+def _check_router(options: MoEConfig, config: TransformerConfig) -> None:
     obstacles = _settings_on(config, _AGAINST_ROUTER)
     if option(config, "transformer_impl") == "inference_optimized":
         obstacles.append("transformer_impl=inference_optimized")
     if any(part.startswith(("moe", "full")) for part in graphed_modules(config)):
         obstacles.append("cuda_graph_impl over the MoE layer")
+    has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
+    if has_loss and (option(config, "mlp_chunks_for_training") or 1) > 1:
+        obstacles.append("mlp_chunks_for_training, under which each chunk would add a whole balance loss or z-loss")
     if obstacles:
         raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
-    if config.moe_router_fusion:
-        log_once("moe_router_fusion has no effect: the router is ours.")
 
 
 def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
     """Our options decide the mathematics. Say so where the job asked Megatron for something else."""
     selection, scale = translate.selection_of(config), config.moe_router_topk_scaling_factor
-    ours = {loss.scope: loss.coeff for loss in options.balance.losses}
-    theirs = {translate.SCOPES[kind]: coeff for kind, coeff in translate.stock_losses(config).items()}
+    ours, theirs = (
+        {loss.scope: loss.coeff for loss in balance.losses}
+        for balance in (options.balance, translate.balance_of(config))
+    )
     chose_score = config.moe_router_score_function != "softmax" or config.moe_router_pre_softmax
     superseded = {
         "moe_router_score_function": chose_score

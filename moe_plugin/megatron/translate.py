@@ -39,7 +39,7 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
         "bias": bias_of(config),
     }
     if "balance" not in changes:
-        settings["balance"] = _balance_of(config)
+        settings["balance"] = balance_of(config)
     return MoEConfig(**settings | changes)
 
 
@@ -67,6 +67,8 @@ def selection_of(config: TransformerConfig) -> dict[str, Any]:
 
 
 def activation_of(config: TransformerConfig) -> Activation | None:
+    if config.activation_func is F.gelu and config.use_te_activation_func:
+        return None  # Transformer Engine's is the tanh approximation.
     return _ACTIVATIONS.get((config.activation_func, config.gated_linear_unit))
 
 
@@ -89,7 +91,7 @@ def stock_losses(config: TransformerConfig) -> dict[str, float]:
     return {kind: coeff for kind, coeff in zip(kinds, coefficients, strict=True) if kind != "none" and coeff}
 
 
-def _balance_of(config: TransformerConfig) -> Balance:
+def balance_of(config: TransformerConfig) -> Balance:
     losses = stock_losses(config)
     if "global_aux_loss" in losses:
         if not parallel_state.model_parallel_is_initialized():
