@@ -22,10 +22,19 @@ def record_routes(model: nn.Module | Sequence[nn.Module]) -> Iterator[dict[str, 
 def replay_routes(model: nn.Module | Sequence[nn.Module], routes: Mapping[str, Sequence[Tensor]]) -> Iterator[None]:
     """Forwards inside the block select `routes` in order. Their weights still come from the router, with gradients.
 
-    With activation recompute, run the backwards inside the block too, in the order of the forwards.
+    With activation recompute, run the backwards inside the block too. Entering it waits for the device, as does each
+    recompute.
     """
-    if missing := [name for name in routers_in(model) if name not in routes]:
-        raise ConfigError(f"routes has nothing for layer {missing[0]!r}; record them on the same model.")
+    for name, router in routers_in(model).items():
+        if name not in routes:
+            raise ConfigError(f"routes has nothing for layer {name!r}; record them on the same model.")
+        # Dispatchers size their buffers for routes that a router could have chosen.
+        last = router.options.num_experts - 1
+        for experts in (selection.long().sort().values for selection in routes[name]):
+            if ((experts < 0) | (experts > last)).any() or (experts.diff() == 0).any():
+                raise ConfigError(
+                    f"routes for layer {name!r} must give each token distinct experts between 0 and {last}."
+                )
     with _tracked(model, {name: list(selections) for name, selections in routes.items()}, replaying=True):
         yield
 
@@ -43,4 +52,4 @@ def _tracked(
         yield
     finally:
         for router in routers.values():
-            router.track = None
+            router.replayed, router.track = router.track.marks if router.track else [], None

@@ -11,7 +11,7 @@ from moe_plugin.balance import Documents
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
 from moe_plugin.routing import route, weigh
-from moe_plugin.track import Track
+from moe_plugin.track import Track, refuse_late_recompute
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Router(nn.Module):
         self.balancer = balancer
         self.label: str | None = None  # The layer's name in reports, if not its path in the model.
         self.track: Track | None = None  # Set while routes are recorded or replayed.
+        self.replayed: list[Tensor] = []  # The marks of a replay that has just ended.
 
     def forward(self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None) -> Any:
         """`x [T,H]`; `padding [T]` is True at tokens that request nothing."""
@@ -47,6 +48,8 @@ class Router(nn.Module):
         if self.track is not None and self.track.replaying:
             routes = weigh(logits, self.track.read(logits, config.top_k, in_prepass), config.score)
         else:
+            if self.replayed:
+                refuse_late_recompute(self.replayed, logits)
             groups = {"num_groups": config.num_groups, "group_top_k": config.group_top_k}
             routes = route(logits, config.top_k, config.score, self.balancer.bias, **groups)
             if self.track is not None:
@@ -85,6 +88,7 @@ class _WideLinear(torch.autograd.Function):
         # On a GPU, 16-bit operands keep the products on tensor cores; they still accumulate in fp32.
         dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else by_logits.dtype
         by_logits = by_logits.to(dtype)
-        by_x = (by_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
-        by_weight = (by_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        with torch.autocast(x.device.type, enabled=False):
+            by_x = (by_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+            by_weight = (by_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return by_x, by_weight
