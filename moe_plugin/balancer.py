@@ -117,6 +117,7 @@ class Balancer(nn.Module):
             share = microbatch.share(loss.scope, tally.synchronized, self.window)
             if loss.scope == "online_global":
                 tally.synchronized.add_(microbatch.synchronized)
+            assert scores is not None
             gradient = share.weights * share.load
             self._record(loss.scope, gradient * scores, share.weights)
             gradient = gradient * (value_at(loss.coeff, self.number) * scale)
@@ -135,7 +136,7 @@ class Balancer(nn.Module):
             controller = registry.bias_controllers[self.control.controller]
             moved = controller(self.bias, requested, value_at(self.control.rate, self.number))
             if isinstance(skipped, Tensor):
-                self.bias.copy_(torch.where(skipped, self.bias, moved))
+                self.bias.copy_(torch.where(skipped.to(moved.device, torch.bool), self.bias, moved))
             elif not skipped:
                 self.bias.copy_(moved)
 
@@ -163,6 +164,10 @@ class Balancer(nn.Module):
         applied = fn(self.bias)
         self.bias = applied if applied.dtype == torch.float32 else self.bias.to(applied.device)
         return self
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        self.bias = self.bias.float()  # Loading with `assign=True` takes the checkpoint's dtype.
 
 
 class _CountInBackward(torch.autograd.Function):

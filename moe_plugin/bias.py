@@ -5,4 +5,4 @@ from torch import Tensor
 
 def sign(bias: Tensor, requested: Tensor, rate: float) -> Tensor:
     """Eq. 37. Comparing N·count with the total keeps the test in integers, exact at any count."""
-    return bias + rate * (requested.sum() - len(requested) * requested).sign()
+    return bias.add((requested.sum() - len(requested) * requested).sign(), alpha=rate)

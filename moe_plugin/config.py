@@ -77,7 +77,7 @@ class Capacity(Options):
     order: Literal["tail", "fair"] = "tail"
 
     def check(self) -> None:
-        object.__setattr__(self, "policy", registry.capacity_policies.canonical("policy", self.policy, ("dropless",)))
+        object.__setattr__(self, "policy", registry.capacity_policies.canonical("policy", self.policy))
         self.require("factor", self.factor > 0, "must be above 0.")
         self.require_range("max_tokens", 1, MAX_ROUTES)
 
@@ -114,7 +114,7 @@ class MoEConfig(Options):
         check_schedule(self, "z_loss_coeff")
         if isinstance(self.merge, str):
             object.__setattr__(self, "merge", registry.merge_rules.canonical("merge", self.merge))
-        dispatcher = registry.dispatchers.canonical("dispatcher", self.dispatcher, ("auto", "megatron"))
+        dispatcher = registry.dispatchers.canonical("dispatcher", self.dispatcher)
         object.__setattr__(self, "dispatcher", dispatcher)
         self.require(
             "dispatcher",

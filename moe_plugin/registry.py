@@ -13,14 +13,15 @@ T = TypeVar("T")
 class Registry:
     """Name → part. Parts are imported on first use, so that checking a name does not import PyTorch."""
 
-    def __init__(self, group: str, **built_in: str) -> None:
+    def __init__(self, group: str, reserved: tuple[str, ...] = (), **built_in: str) -> None:
         self.group = group
+        self._reserved = reserved  # Names that can be chosen, and stand for no part.
         self._paths = built_in
         self._parts: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
         """A decorator that adds a part under a new lower-case `name`."""
-        if name != name.lower() or name in self._paths or name in self._parts:
+        if name != name.lower() or name in {*self._reserved, *self._paths, *self._parts}:
             raise ConfigError(f"{self.group} cannot register {name!r}; choose a new name in lower case.")
 
         def add(part: T) -> T:
@@ -29,9 +30,9 @@ class Registry:
 
         return add
 
-    def canonical(self, key: str, name: str, also: tuple[str, ...] = ()) -> str:
-        """`name` in lower case, if it is registered or among `also`. `key` is the setting that gave it."""
-        known = {*also, *self._paths, *self._parts}
+    def canonical(self, key: str, name: str) -> str:
+        """`name` in lower case, if it is known. `key` is the setting that gave it."""
+        known = {*self._reserved, *self._paths, *self._parts}
         if name.lower() not in known:
             known |= entry_points(group=self.group).names
         if name.lower() not in known:
@@ -54,11 +55,13 @@ merge_rules = Registry(
 bias_controllers = Registry("moe_plugin.bias_controllers", sign="moe_plugin.bias:sign")
 capacity_policies = Registry(
     "moe_plugin.capacity_policies",
+    reserved=("dropless",),
     rank="moe_plugin.capacity:RankCapacity",
     expert="moe_plugin.capacity:ExpertCapacity",
 )
 dispatchers = Registry(
     "moe_plugin.dispatchers",
+    reserved=("auto", "megatron"),
     local="moe_plugin.dispatch.local:LocalDispatcher",
     alltoall="moe_plugin.dispatch.alltoall:AllToAllDispatcher",
     allgather="moe_plugin.dispatch.allgather:AllGatherDispatcher",

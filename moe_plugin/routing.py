@@ -58,9 +58,8 @@ def count_routes(experts: Tensor, bins: int) -> Tensor:
 
 
 def _select(logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_groups: int, group_top_k: int) -> Tensor:
-    by_logit = _ranking(logits)
     if bias is None and group_top_k == num_groups:
-        return by_logit[:, :top_k].contiguous()
+        return _ranking(logits)[:, :top_k].contiguous()
     values = logits if score == "topk_softmax" else logits.sigmoid() if score == "sigmoid" else logits.softmax(1)
     if bias is not None:
         values = values + bias
@@ -69,7 +68,10 @@ def _select(logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_g
         merit = grouped.topk(top_k // group_top_k).values.sum(2)
         barred = torch.ones_like(merit, dtype=torch.bool).scatter_(1, _ranking(merit)[:, :group_top_k], False)
         values = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
+    if score == "topk_softmax":
+        return _ranking(values)[:, :top_k].contiguous()
     # Saturated scores round to one value; ranking by logit first keeps their true order.
+    by_logit = _ranking(logits)
     return by_logit.gather(1, _ranking(values.gather(1, by_logit))[:, :top_k])
 
 

@@ -39,7 +39,7 @@ def summarize(reports: Iterable[LayerReport]) -> dict[str, Tensor]:
     kept = torch.stack([layer.kept.sum() for layer in layers]).sum()
     metrics = {
         "imbalance": torch.stack([relative_load(layer.requested, torch.float32).max() for layer in layers]).max(),
-        "drop_rate": (requested - kept) / requested.clamp(min=1),
+        "drop_rate": (requested - kept).float() / requested.clamp(min=1),
     }
     for place, term in enumerate(dict.fromkeys(term for layer in layers for term in layer.losses)):
         name = "z_loss" if term == "z" else "balance_loss" if place == 0 else f"balance_loss_{term}"
@@ -104,6 +104,7 @@ class Step:
         finally:
             for balancer in balancers:
                 balancer.prepass = None
+            torch.clear_autocast_cache()  # Weights cast without gradients must not serve the real pass.
         counts = [
             sum(forwards, torch.zeros_like(b.tally.synchronized)) for b, forwards in zip(balancers, seen, strict=True)
         ]
