@@ -100,11 +100,11 @@ def check_tokens(tokens: Tensor, mine: int, max_tokens: int | None) -> None:
 
 
 def common_tokens(tokens: Tensor, mine: int, max_tokens: int | None) -> int:
-    """One T for all ranks, for collectives of static shape."""
+    """One T for the ranks along the last axis of `tokens`, for collectives of static shape."""
     if max_tokens is not None:
         return max_tokens
     require_on_device(
-        (tokens == mine).all(), "Ranks have unequal token counts; set capacity.max_tokens to the largest."
+        (tokens == tokens[..., :1]).all(), "Ranks have unequal token counts; set capacity.max_tokens to the largest."
     )
     return mine
 

@@ -29,7 +29,9 @@ class Exchange(Protocol):
 
 
 class SortingExchange(Exchange, Protocol):
-    slots: SlotOrder  # known after the first send
+    @property
+    def slots(self) -> SlotOrder:
+        """Known after the first send."""
 
 
 class ExchangeTransfer:
@@ -85,7 +87,8 @@ class _LinearMap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Callable[..., Rows], adjoint: Callable[..., Rows], *tensors: Tensor) -> Rows:
         ctx.adjoint = adjoint
-        return forward(*tensors)
+        # Autograd would forbid changing a result in place if it were a view made in here.
+        return tuple(result.detach() for result in forward(*tensors))
 
     @staticmethod
     @torch.autograd.function.once_differentiable

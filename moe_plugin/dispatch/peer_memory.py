@@ -53,10 +53,13 @@ class PeerMemory:
     def of(group: dist.ProcessGroup, device: torch.device, size: int) -> "PeerMemory":
         """At least `size` bytes a rank. Collective when it has to grow, so all ranks must ask for the same size."""
         by_device = _memories.setdefault(group, {})
-        if device not in by_device or by_device[device].size < size:
+        held = by_device[device].size if device in by_device else 0
+        if not held or held < size:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # Queued kernels may still read the memory that this replaces.
-            by_device[device] = PeerMemory(group, device, max(size, ALIGNMENT))
+            # PyTorch's pool keeps replaced symmetric memory, so doubling bounds what a creeping size can waste.
+            with torch.inference_mode(False):  # Validation may come first, and training writes here too.
+                by_device[device] = PeerMemory(group, device, max(size, 2 * held, ALIGNMENT))
         return by_device[device]
 
     @contextlib.contextmanager
@@ -81,8 +84,11 @@ def _symmetric(group: dist.ProcessGroup, device: torch.device, size: int) -> _Al
 
     mine = symmetric.empty(size, dtype=torch.uint8, device=device)
     handle = symmetric.rendezvous(mine, group)
-    ranks = range(group.size())
-    buffers = tuple(mine if rank == group.rank() else handle.get_buffer(rank, (size,), torch.uint8) for rank in ranks)
+    # Unlike `get_buffer`, this allows for a tensor that does not begin where its allocation does.
+    buffers = tuple(
+        mine if rank == group.rank() else handle.get_remote_tensor(rank, (size,), torch.uint8)
+        for rank in range(group.size())
+    )
     return buffers, functools.partial(handle.barrier, channel=0)  # A kernel on the current stream; the host goes on.
 
 

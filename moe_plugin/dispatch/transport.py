@@ -54,7 +54,9 @@ class Transport(nn.Module):
     def _pool(self, x: Tensor) -> Gather:
         max_tokens = self.options.capacity.max_tokens
         tokens = gathered(torch.full((1,), len(x), device=x.device), self.width_group)
-        check_tokens(tokens, len(x), max_tokens)
+        # The other width groups must stop too, or they would wait for this one in the next collective.
+        tokens = gathered(tokens[None], self.expert_group)
+        check_tokens(tokens.flatten(), len(x), max_tokens)
         return Gather(self.width_group, len(x), common_tokens(tokens, len(x), max_tokens))
 
     def _dispatcher(self, x: Tensor) -> Dispatcher:
