@@ -63,7 +63,7 @@ HOPPER: dict[Product, Tiling] = {
 }
 # These need under 64 KiB of shared memory, and leave registers for the addresses of unaligned loads.
 PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
-PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=2, resident=2)
+PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, resident=2)
 
 
 @functools.cache
