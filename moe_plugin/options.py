@@ -98,8 +98,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             return build(hint, value, key + ".")
     elif hint in (int, float):
-        finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and value < 1e300 and -value < 1e300
-        if finite and (hint is float or value == int(value)):
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if real and abs(value) < 1e300 and (hint is float or value == int(value)):
             return hint(value)
     elif isinstance(value, hint):
         return value
