@@ -49,6 +49,7 @@ def run_ranks(world, function, *args, timeout=240, backend="gloo", **kwargs):
 def _rank(rank, world, backend, folder, call):
     function, args, kwargs = call
     torch.set_num_threads(1)
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:
         if backend == "nccl":

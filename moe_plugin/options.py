@@ -1,6 +1,7 @@
 """Frozen option classes that check their own types and can be built from nested mappings."""
 
 import dataclasses
+import difflib
 import math
 import numbers
 import types
@@ -8,7 +9,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from moe_plugin.errors import ConfigError, nearest
+from moe_plugin.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -17,6 +18,18 @@ _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false"
 
 class _Mismatch(Exception):
     """A value is not of the annotated type."""
+
+
+class _UnknownKey(ConfigError):
+    key: str
+
+
+def _unknown(key: str, known: list[str]) -> _UnknownKey:
+    namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    closest = difflib.get_close_matches(key, namesakes or known, n=1, cutoff=0)[0]
+    error = _UnknownKey(f"{key} is not a setting. Did you mean {closest}?")
+    error.key = key
+    return error
 
 
 class Options:
@@ -48,11 +61,14 @@ def build(cls: type[T], values: Mapping[Any, Any], path: str = "") -> T:
     hints = typing.get_type_hints(cls)
     for key in values:
         if key not in hints:
-            raise ConfigError(f"{path}{key} is not a setting. {nearest(f'{path}{key}', _keys(cls, path))}")
+            raise _unknown(f"{path}{key}", _keys(cls, path))
     for field in dataclasses.fields(typing.cast(Any, cls)):
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise ConfigError(f"{path}{field.name} has no default; set it.")
-    fields = {key: _field(path + key, value, hints[key]) for key, value in values.items()}
+    try:
+        fields = {key: _field(path + key, value, hints[key]) for key, value in values.items()}
+    except _UnknownKey as error:  # The right key may lie in another section.
+        raise _unknown(error.key, _keys(cls, path)) from None
     try:
         return cls(**fields)
     except ConfigError as error:
@@ -63,8 +79,8 @@ def _keys(cls: Any, path: str) -> list[str]:
     keys = []
     for name, hint in typing.get_type_hints(cls).items():
         keys.append(path + name)
-        if dataclasses.is_dataclass(hint):
-            keys += _keys(hint, f"{path}{name}.")
+        for part in filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))):
+            keys += _keys(part, f"{path}{name}[0]." if typing.get_origin(hint) is tuple else f"{path}{name}.")
     return keys
 
 

@@ -45,7 +45,7 @@ class _BalancingCallback(Callback):
             return
         losses = next((peer for peer in peers if isinstance(peer, LoadBalancing)), None)
         _check_loop(trainer, pl_module, losses, any(isinstance(peer, ExpertBiasUpdate) for peer in peers))
-        self._driver = LoopDriver(trainer, pl_module, losses and losses.microbatches)
+        self._driver = LoopDriver(trainer, pl_module, losses.microbatches if losses else None)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -18,7 +18,7 @@ class LoopDriver:
     def __init__(self, trainer: Trainer, module: LightningModule, microbatches: int | None) -> None:
         self.trainer, self.module, self.step = trainer, module, Step(module)
         self._manual_microbatches = microbatches or 1
-        self._backwards = 0
+        self._batches = self._backwards = 0  # in this step; Lightning does not see a bare `backward()`
         # A manual loop may step the bare optimizer, which Lightning does not see.
         self._hooks = [optimizer.register_step_post_hook(lambda *_: self.end()) for optimizer in trainer.optimizers]
 
@@ -38,29 +38,36 @@ class LoopDriver:
     def start_batch(self, index: int) -> None:
         loader = self.trainer.train_dataloader
         if not self._counting:
+            self._batches = self._backwards = 0
             self._begin()
             if self.step.needs_prepass:
                 self._prepass(loader, index)
+        self._batches += 1
+        self._check_microbatches()
         if isinstance(loader, WindowLoader):
             loader.advance()
 
     def start_backward(self) -> None:
         if not self._counting:
+            self._backwards = 0
             self._begin()  # The loss scale may have changed since the batch began.
         self._backwards += 1
-        if self._backwards > self._microbatches and any(b.coefficients for b in self.step.balancers.values()):
+        self._check_microbatches()
+
+    def _check_microbatches(self) -> None:
+        too_many = max(self._batches, self._backwards) > self._microbatches
+        if too_many and any(balancer.coefficients for balancer in self.step.balancers.values()):
             raise ConfigError(
-                f"This loop ran over {self._microbatches} backward passes in one optimizer step; pass the number that "
+                f"This loop ran over {self._microbatches} microbatches in one optimizer step; pass the number that "
                 "it divides its loss by, as LoadBalancing(microbatches=...)."
             )
 
     def end(self) -> None:
         if self._counting:
             self.module.log_dict(summarize(self.step.end(skipped=self._overflowed()).values()))
-        self._backwards = 0
 
     def _begin(self) -> None:
-        scaler, self._backwards = self._scaler(), 0
+        scaler = self._scaler()
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
         self.step.begin(self._microbatches, loss_scale=scale, number=self.trainer.global_step)
 
@@ -68,7 +75,7 @@ class LoopDriver:
         return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def _overflowed(self) -> Tensor | bool:
-        """The gradient scaler's verdict, reached as it will reach it, but before the optimizer and with no host wait."""
+        """The gradient scaler's verdict, reached as it will, but before the optimizer and with no host wait."""
         if self._scaler() is None:
             return False
         gradients = [parameter.grad for parameter in self.module.parameters() if parameter.grad is not None]

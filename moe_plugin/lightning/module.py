@@ -74,7 +74,7 @@ class GPTModule(LightningModule):
             self.chunks.append(self.build(pre_process=first, post_process=last, vp_stage=stage))
 
     def token_losses(self, chunk: nn.Module, microbatch: Batch) -> Tensor:
-        """Cross-entropies `[batch, sequence]` on the last pipeline stage, and hidden states before. Override at will."""
+        """Cross-entropies `[batch, sequence]` on the last stage, and hidden states before. Override at will."""
         padding = {"padding_mask": microbatch["padding_mask"]} if "padding_mask" in microbatch else {}
         return chunk(microbatch["tokens"], microbatch["position_ids"], None, labels=microbatch["labels"], **padding)
 

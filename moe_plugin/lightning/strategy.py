@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from moe_plugin.errors import ConfigError
-from moe_plugin.lightning import checkpoint, microbatches
+from moe_plugin.lightning import checkpoint as folder
+from moe_plugin.lightning import microbatches
 from moe_plugin.lightning.layout import check_trainer, join_groups
 from moe_plugin.lightning.module import Batch, GPTModule
 from moe_plugin.lightning.optimizer import OptimizerAdapter
@@ -223,27 +224,27 @@ class MegatronStrategy(DDPStrategy):
         """`load_checkpoint` has loaded it."""
 
     @override
-    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:  # type: ignore[override]
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise ConfigError("MegatronStrategy takes no storage_options; it writes a folder on a shared file system.")
         self._gather_parameters()
-        optimizer = self.optimizer if state.get("optimizer_states") else None
-        checkpoint.save(Path(self.broadcast(str(filepath))), state, self._chunks, optimizer)
+        optimizer = self.optimizer if checkpoint.get("optimizer_states") else None
+        folder.save(Path(self.broadcast(str(filepath))), checkpoint, self._chunks, optimizer)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        state = checkpoint.read_trainer_state(Path(checkpoint_path))
+        state = folder.read_trainer_state(Path(checkpoint_path))
         saved = state["moe_plugin"]["optimizer"]
         if self._module.trainer.state.fn != TrainerFn.FITTING:
             saved = None
         elif saved is None:
             raise ConfigError(f"{str(checkpoint_path)!r} has no optimizer state to resume; use load_weights instead.")
-        checkpoint.load(Path(checkpoint_path), self._chunks, self.optimizer, saved)
+        folder.load(Path(checkpoint_path), self._chunks, self.optimizer, saved)
         return state
 
     def load_weights(self, path: str | Path) -> None:
         """Start from the weights of any Megatron distributed checkpoint. Call it on all ranks, in `on_fit_start`."""
-        checkpoint.load(Path(path), self._chunks, self.optimizer, None)
+        folder.load(Path(path), self._chunks, self.optimizer, None)
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:

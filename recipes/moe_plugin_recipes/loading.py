@@ -41,7 +41,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     values = {key: value for key, value in values.items() if value is not None}  # A heading with nothing under it.
     if isinstance(model := values.get("model", {}), dict) and isinstance(values.get("moe"), dict):
         values["moe"].setdefault("hidden_size", build(Model, model, "model.").hidden_size)
-    tag = "-" + hashlib.sha256(json.dumps(sorted(overrides)).encode()).hexdigest()[:8] if overrides else ""
+    tag = "-" + hashlib.sha256(json.dumps(overrides).encode()).hexdigest()[:8] if overrides else ""
     values.setdefault("run_dir", f"runs/{Path(name).stem}{tag}")
     return build(Recipe, values)
 

@@ -32,5 +32,5 @@ def _logger(key: str, choice: LoggerChoice, folder: Path) -> Logger:
         raise ConfigError(f"{key} cannot start {name}: {error}") from None
 
 
-def _descendants(cls: type) -> list[type]:
+def _descendants(cls: type[object]) -> list[type]:
     return [descendant for child in cls.__subclasses__() for descendant in (child, *_descendants(child))]

@@ -96,7 +96,6 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         params_dtype=_DTYPES[precision],
         pipeline_dtype=_DTYPES[precision],
         use_cpu_initialization=not on_gpu,
-        perform_initialization=False,
         **_RECOMPUTE[model.recompute],
     )
 
@@ -144,5 +143,6 @@ def _gpt_model(
         vp_stage=vp_stage,
         **ends,
     )
+    # Megatron's own initialisation has to run first: it also marks which weights are sharded, for the gradient norm.
     initialize(model, recipe.train.seed, recipe.model.init_std)
     return model

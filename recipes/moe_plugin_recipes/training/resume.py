@@ -1,5 +1,6 @@
 """Where a run starts: afresh, from weights, or from a checkpoint that its recipe can continue."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ class Start:
 def identity(recipe: Recipe, corpus: Corpus) -> dict[str, dict[str, Any]]:
     """The settings that give a checkpoint's weights, its optimizer state and its data position their meaning."""
 
-    def values(keys: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+    def values(keys: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
         return {f"{part}.{key}": getattr(getattr(recipe, part), key) for part in keys for key in keys[part]}
 
     return {

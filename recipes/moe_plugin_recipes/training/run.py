@@ -38,6 +38,8 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
     _quiet_lightning()
     joined_before = dist.is_initialized()
     on_gpu, folder = _on_gpu(recipe.parallel), RunFolder(recipe.run_dir)
+    if not on_gpu and recipe.parallel.ranks_per_node > 1:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
     start = find_start(recipe, corpus, folder)
     record = RunRecord(recipe, folder, start, identity(recipe, corpus))

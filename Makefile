@@ -1,0 +1,29 @@
+# make train [RECIPE=deepseek-tiny] [ARGS="train.steps=100"]
+# make test [TESTS=tests/core]
+PYTHON ?= python3
+VENV ?= .venv
+RECIPE ?= olmo-tiny
+BIN := $(VENV)/bin
+
+.PHONY: train bench test lint
+
+train: $(VENV)/.installed
+	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
+
+bench: $(VENV)/.installed
+	$(BIN)/moe-plugin bench $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest --numprocesses=2 $(TESTS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --editable '.[test,lint]'
+	touch $@

@@ -1,0 +1,87 @@
+"""The command as a user types it, and what it learns."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from integration.ranks import run_ranks
+from integration.recipes.runs import as_torchrun, assert_same_curve, command, metrics, train
+
+COMMAND = Path(sys.executable).with_name("moe-plugin")
+
+
+def run(*arguments):
+    done = subprocess.run([*map(str, arguments)], capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
+    settings = "train.steps=120 train.micro_batch=8 model.hidden_size=64 model.sequence_length=64 log.progress=true"
+    arguments = command(tmp_path, f"{settings} log.tensorboard=true train.validation_batches=8", "deepseek-tiny")
+    done = run(COMMAND, *arguments, "log.loggers=[{name: CSVLogger, args: {name: table}}]")
+    loss, entropy = map(float, re.search(r"loss: (\S+) nats.*entropy: (\S+) nats", done.stdout).groups())
+    assert loss < entropy - 0.5
+    assert re.search(r"120/120.*loss \d.*tokens/s.*imbalance \d", done.stdout)
+    rows = metrics(tmp_path)
+    assert [row["step"] for row in rows] == list(range(1, 121))
+    assert rows[-1]["val_loss"] == pytest.approx(loss, abs=1e-3)
+    rates = [row["lr"] for row in rows]
+    assert rates[:6] == pytest.approx([3e-3 * step / 6 for step in range(1, 7)])
+    assert rates[-1] == pytest.approx(3e-4)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in rows[9::10]])
+    assert "grad_norm" in (tmp_path / "table" / "version_0" / "metrics.csv").read_text()
+
+
+def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
+    settings = "moe.balance.coeff=0 train.steps=2 train.micro_batch=4"
+    train(1, command(tmp_path / "one", settings))
+    run(COMMAND, *command(tmp_path / "own", f"{settings} parallel.devices=2 parallel.expert=2"))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run(*torchrun, "--nproc-per-node=2", "-m", "moe_plugin_recipes", *command(tmp_path / "torchrun", settings))
+    for name in ("own", "torchrun"):
+        assert_same_curve(metrics(tmp_path / name), metrics(tmp_path / "one"), name=name)
+
+
+def test_each_mechanism_brings_the_imbalance_down(tmp_path):
+    """Large initial weights and a high rate skew the router within the first steps."""
+    settings = "train.steps=50 train.micro_batch=8 train.lr=0.01 model.init_std=0.2 train.validation_batches=0"
+    mechanisms = {
+        "none": "moe.balance.coeff=0",
+        "loss": "moe.balance.coeff=0.1",
+        "bias": "moe.balance.coeff=0 moe.bias.rate=0.02",
+    }
+    train(1, *(command(tmp_path / name, f"{settings} {flags}") for name, flags in mechanisms.items()))
+    curves = {name: [row["imbalance"] for row in metrics(tmp_path / name)] for name in mechanisms}
+    for name in ("loss", "bias"):
+        assert curves[name][0] == curves["none"][0] > 1.8
+        assert max(curves[name][-20:]) < min(curves[name][0], *curves["none"][-20:]), name
+
+
+def diverge(folder):
+    from moe_plugin_recipes.cli import main
+
+    as_torchrun()
+    return main(command(folder, "train.lr=1e30 train.checkpoint_every=1 train.steps=9"))
+
+
+def test_a_diverged_step_stops_the_run_and_is_not_saved(tmp_path):
+    assert run_ranks(1, diverge, tmp_path) == [1]
+    *saved, last = metrics(tmp_path)
+    assert None in (last["loss"], last["grad_norm"])
+    assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == f"step-{len(saved):08d}"
+
+
+@pytest.mark.gpu
+def test_olmo_small_on_triton_tracks_the_torch_path(tmp_path):
+    for experts in ("triton", "torch"):
+        run(COMMAND, "train", "olmo-small", f"run_dir={tmp_path / experts}", f"moe.experts={experts}", "train.steps=60")
+    triton, torch = metrics(tmp_path / "triton"), metrics(tmp_path / "torch")
+    assert_same_curve(triton[:4], torch[:4], 2**-7, ("loss",))  # Two roundings of bf16.
+    assert_same_curve(triton, torch, 0.03, ("loss", "val_loss"))
+    assert triton[-1]["loss"] < triton[0]["loss"] - 2

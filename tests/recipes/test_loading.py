@@ -1,0 +1,116 @@
+"""Recipes as people write and save them."""
+
+import pytest
+
+from moe_plugin import BalanceLoss, ConfigError, Scales
+from moe_plugin_recipes.loading import MAX_RECIPE_BYTES, load_recipe, recipe_yaml, shipped_recipes
+
+RECIPE = """\
+run_dir: out
+moe:
+  num_experts: 8
+  top_k: 2
+  expert_width: ${model.hidden_size}
+  score: sigmoid
+  balance:
+    coeff: 0.001
+model:
+  hidden_size: 64
+"""
+
+
+def load(tmp_path, content, *overrides):
+    path = tmp_path / "mon récit.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_recipe(str(path), overrides)
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_a_resolved_recipe_loads_as_the_same_recipe(name, tmp_path):
+    layout = ["parallel.devices=8"] if name == "olmo-cluster" else []
+    odd = ["data.path=1e3", "data.tokenizer=bytes", r"run_dir=a \${b}: c", "moe.bias.rate=[[0,1e-3],[9,0]]"]
+    recipe = load_recipe(name, [*odd, *layout])
+    assert (recipe.data.path, recipe.run_dir) == ("1e3", "a ${b}: c")
+    assert load(tmp_path, recipe_yaml(recipe)) == recipe
+
+
+def test_the_cluster_recipe_has_section_21s_layer():
+    moe = load_recipe("olmo-cluster", ["data.path=x", "data.tokenizer=y", "parallel.devices=8"]).moe
+    assert (moe.hidden_size, moe.expert_width, moe.shared_width, moe.num_experts, moe.top_k) == (
+        2560,
+        2560,
+        1280,
+        48,
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + RECIPE,
+        RECIPE.replace("\n", "\r\n"),
+        "\n\n---\n" + RECIPE.replace("\n", "\n\n") + "train:\n",
+        RECIPE.replace("0.001", "1e-3"),
+        RECIPE.replace("sigmoid", "Sigmoid"),
+        RECIPE.replace("8", "8.0"),
+    ],
+    ids=["bom", "crlf", "blank-lines", "exponent", "case", "whole-float"],
+)
+def test_another_way_of_saving_gives_the_same_recipe(saved, tmp_path):
+    recipe = load(tmp_path, saved)
+    assert recipe == load(tmp_path, RECIPE)
+    assert (recipe.moe.expert_width, recipe.moe.balance.coeff, recipe.moe.score) == (64, 0.001, "sigmoid")
+
+
+def test_overrides_reach_lists_and_mappings():
+    overrides = ["moe.merge.routed=2.5", "moe.balance.extra=[{scope: instance, coeff: 1e-4}]", "train.steps=1e3"]
+    recipe = load_recipe("olmo-tiny", overrides)
+    assert (recipe.moe.merge, recipe.train.steps) == (Scales(2.5, 1), 1000)
+    assert recipe.moe.balance.extra == (BalanceLoss("instance", 1e-4),)
+    assert load_recipe("deepseek-tiny", ["moe.merge=olmo"]).moe.scales == Scales(4, 1)
+
+
+def test_each_command_has_a_folder_of_its_own():
+    commands = (
+        [],
+        ["train.steps=5"],
+        ["train.steps=6"],
+        ["train.steps=6", "train.steps=5"],
+        ["train.steps=5", "train.steps=6"],
+    )
+    folders = [load_recipe("olmo-tiny", command).run_dir for command in commands]
+    assert folders[0] == "runs/olmo-tiny"
+    assert len(set(folders)) == len(folders)
+    assert load_recipe("olmo-tiny", commands[1]).run_dir == folders[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (RECIPE + "run_dir: other\n", "duplicate key run_dir, on line 11"),
+        (RECIPE.replace("  top_k", "\ttop_k"), "on line 4"),
+        (RECIPE.encode("utf-16"), "not UTF-8"),
+        ("", "no mapping"),
+        ("- a\n", "no mapping"),
+        ("#" * (MAX_RECIPE_BYTES + 1), "over the limit"),
+        ("[" * 5000, "not valid YAML"),
+        (RECIPE + "version: 2\n", "upgrade moe-plugin"),
+        (RECIPE.replace("model.hidden_size", "model.width"), "moe.expert_width: "),
+        (RECIPE.replace("  top_k: 2\n", ""), "moe.top_k has no default"),
+        ("run_dir: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_broken_file_is_refused_with_its_cause(content, cause, tmp_path):
+    with pytest.raises(ConfigError, match=cause):
+        load(tmp_path, content)
+
+
+def test_a_launcher_gives_the_ranks(monkeypatch):
+    for name, value in {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2"}.items():
+        monkeypatch.setenv(name, value)
+    parallel = load_recipe("olmo-tiny", ["parallel.expert=8", "train.micro_batch=2"]).parallel
+    assert (parallel.ranks_per_node, parallel.node_count, parallel.replicas) == (4, 2, 8)
+    with pytest.raises(ConfigError, match=r"parallel\.devices=2 differs from the launcher's 4"):
+        load_recipe("olmo-tiny", ["parallel.devices=2"])
