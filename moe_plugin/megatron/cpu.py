@@ -48,6 +48,9 @@ def run_on_cpu() -> None:
     random["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
     # Without Transformer Engine, 0.16's router reads this name but never defines it.
     vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)
+    # And 0.21's multi-token prediction asks `isinstance` about classes that are then only placeholders.
+    mtp = vars(sys.modules["megatron.core.transformer.multi_token_prediction"])
+    mtp["is_inference_column_parallel_linear"] = lambda _: False
     _redirect_tensor_methods()
 
 
@@ -97,8 +100,10 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _all_to_all_single(
     output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
 ) -> Any:
-    splits = (s.tolist() if isinstance(s, Tensor | np.ndarray) else s for s in (output_split_sizes, input_split_sizes))
-    return dist.all_to_all_single(output, input, *splits, **kwargs)
+    received, sent = (
+        s.tolist() if isinstance(s, Tensor | np.ndarray) else s for s in (output_split_sizes, input_split_sizes)
+    )
+    return dist.all_to_all_single(output, input, received, sent, **kwargs)
 
 
 def _all_gather(parts: list[Tensor], mine: Tensor, group: Any = None, async_op: bool = False) -> Any:

@@ -16,7 +16,7 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.loop import Loop
 from moe_plugin.megatron.packing import PackingRelay, documents_of
-from moe_plugin.megatron.versions import has_contiguous_context, option
+from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING, has_contiguous_context, option
 from moe_plugin.router import RequestedRoutes, Router
 from moe_plugin.schedule import ever_positive
 
@@ -116,6 +116,12 @@ class PluginRouter(Router):
         return packing
 
     def _own_padding(self, mask: Tensor, hidden: Tensor, tensor_rank: int) -> Tensor:
+        by_block = self.config.recompute_granularity == "full" and self.config.recompute_method == "block"
+        if by_block and self.training and not BLOCK_RECOMPUTE_KEEPS_PADDING:
+            raise ConfigError(
+                "Under recompute_method=block, this Megatron-Core withholds padding_mask from the layers that it does "
+                "not recompute; set recompute_method=uniform, or upgrade Megatron-Core."
+            )
         length = len(hidden)
         if self.config.sequence_parallel and len(mask) == length * self.tp_group.size():
             # Some versions shard the mask on the first pipeline stage only.

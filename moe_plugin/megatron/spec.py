@@ -67,7 +67,7 @@ def _is_moe(module: Any) -> bool:
     return isinstance(module, type) and issubclass(module, BaseMoELayer)
 
 
-def _ours(module: type, submodules: Any, params: dict[str, Any], metainfo: dict[str, Any]) -> ModuleSpec:
+def _ours(module: Any, submodules: Any, params: dict[str, Any], metainfo: dict[str, Any]) -> ModuleSpec:
     custom = module if module not in (MoELayer, PluginMoELayer) else getattr(submodules, "router", TopKRouter)
     if custom is not TopKRouter:
         name = getattr(custom, "__name__", custom)

@@ -1,5 +1,6 @@
 """Where Megatron-Core's versions differ. Each difference is found from what the installed one offers."""
 
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
@@ -51,5 +52,7 @@ def track_loss(name: str, value: Tensor, layer_number: int, layers: int) -> None
 
 # On a stage without MoE layers, older versions leave no room for multi-token prediction's in the loss tracker.
 TRACKER_COUNTS_MTP = hasattr(moe_utils, "get_moe_metrics_tracker")
+# Before recompute had a module of its own, its block method gave the padding mask to the recomputed layers alone.
+BLOCK_RECOMPUTE_KEEPS_PADDING = importlib.util.find_spec("megatron.core.recompute") is not None
 # Older versions give the packed sequence's boundaries to attention alone.
 MOE_SEES_PACKING = accepts(MoELayer.forward, "packed_seq_params")
