@@ -1,0 +1,91 @@
+"""Distributed checkpoints of weights go both ways between stock and ours, at any layout."""
+
+import pytest
+import torch
+from megatron.core import dist_checkpointing, parallel_state
+
+from integration.megatron.models import EXPERTS, case, gpt, megatron_config, moe_layer, seed, start
+from integration.megatron.parity import plugin_config
+from integration.megatron.training import distributed, make_batch, run_schedule
+from integration.ranks import run_ranks
+from moe_plugin.megatron import config_from_megatron
+from tests.compare import assert_close
+
+BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+# Changes to the model, and whether each shard is saved under a key of its own.
+FORMATS = {
+    "homogeneous": (BIAS, False),
+    "mixed": ({"moe_layer_freq": [0, 1], "gated_linear_unit": False}, False),
+    "singleton": (BIAS, True),
+}
+
+
+def sharded(model, singleton):
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return model.sharded_state_dict(metadata={"singleton_local_shards": singleton, "dp_cp_group": group})
+
+
+def outputs(model):
+    batch = make_batch(1)
+    for field in (batch.tokens, batch.labels):
+        field[:] = torch.arange(field[0, 0].numel()).view_as(field[0, 0])  # The same on any number of replicas.
+    return run_schedule(distributed([model]), batch, forward_only=True)[0]
+
+
+def handed_on(folder, layouts):
+    """Stock saves, we load and save at a second layout, and stock loads at a third. Each starts from other weights."""
+    expected = {}
+    for turn, layout in enumerate(layouts):
+        start(**layout)
+        for name, (settings, singleton) in FORMATS.items():
+            with case(f"{name}, {layout}"):
+                seed(turn)
+                config = megatron_config(**settings)
+                (model,) = gpt(config, config_from_megatron(config) if turn == 1 else None)
+                if turn == 0:
+                    for key, tensor in model.state_dict().items():
+                        if key.endswith("expert_bias"):
+                            tensor.normal_(std=0.3)
+                        elif ".local_experts." in key and key.endswith("weight"):
+                            tensor.mul_(1 + 0.2 * parallel_state.get_expert_model_parallel_rank())  # Or all are alike.
+                    expected[name] = outputs(model)
+                else:
+                    path = folder / f"{name}{turn - 1}"
+                    model.load_state_dict(dist_checkpointing.load(sharded(model, singleton), path, strict="raise_all"))
+                    assert_close(outputs(model), expected[name])
+                if turn < 2:
+                    (folder / f"{name}{turn}").mkdir(exist_ok=True)
+                    torch.distributed.barrier()
+                    dist_checkpointing.save(sharded(model, singleton), folder / f"{name}{turn}")
+
+
+@pytest.mark.parametrize(
+    ("world", "layouts"),
+    [(2, [{"tensor": 2}, {"expert": 2}, {}]), (4, [{"expert": 4}, {"expert": 2, "expert_tensor": 2}, {"tensor": 2}])],
+)
+def test_stock_and_ours_load_each_other_strictly(tmp_path, world, layouts):
+    run_ranks(world, handed_on, tmp_path, layouts)
+
+
+@pytest.mark.gpu
+def test_stock_and_ours_load_each_other_on_a_gpu(tmp_path):
+    run_ranks(1, handed_on, tmp_path, [{}, {}, {}], backend="nccl")
+
+
+def initial_experts(layouts):
+    drawn = []
+    for layout in layouts:
+        start(**layout)
+        experts = moe_layer(megatron_config(), plugin_config()).experts
+        drawn.append((experts.first_expert, experts.width_group.rank(), experts.w1.detach(), experts.w2.detach()))
+    return drawn
+
+
+def test_initial_experts_differ_and_do_not_depend_on_the_layout():
+    for (_, _, w1, w2), *others in run_ranks(2, initial_experts, [{}, {"expert": 2}, {"expert_tensor": 2}]):
+        assert len(w1[:, 0, 0].unique()) == len(w2[:, 0, 0].unique()) == EXPERTS
+        assert w1.std() == pytest.approx(0.3, rel=0.1) and w2.std() == pytest.approx(0.15, rel=0.1)
+        for first, shard, part1, part2 in others:
+            mine, shards = slice(first, first + len(part1)), w2.shape[2] // part2.shape[2]
+            assert torch.equal(part1, w1[mine].unflatten(1, (2, shards, -1))[:, :, shard].flatten(1, 2))
+            assert torch.equal(part2, w2[mine].chunk(shards, 2)[shard])
