@@ -13,6 +13,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from moe_plugin import ConfigError, MoEConfig
+from moe_plugin_recipes.bench import add_bench
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         help="import this first, so that the recipe can name its loggers, dispatchers and other parts",
     )
     train.set_defaults(run=_train)
+    add_bench(commands)
     return parser
 
 

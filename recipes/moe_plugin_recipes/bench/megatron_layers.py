@@ -1,0 +1,110 @@
+"""Megatron's stock layer, and the same spec and config after `install`."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from moe_plugin import Capacity, Step
+from moe_plugin.backend import expert_backend
+from moe_plugin.megatron import config_from_megatron, install
+from moe_plugin_recipes.bench.contender import Contender, Missing, Outputs
+from moe_plugin_recipes.bench.plan import BALANCE_COEFF, CAPACITY_FACTOR, OURS, Case, Settings
+from moe_plugin_recipes.bench.problem import Problem
+
+_OP_FUSER = "use_transformer_engine_op_fuser"
+
+
+def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contender:
+    """Where a case names a dispatcher, Megatron's runs under our router and experts, so that nothing else differs."""
+    engine = settings.transformer_engine and problem.x.is_cuda and HAVE_TE
+    config = _config(case, problem, settings, engine)
+    spec = get_moe_module_spec(use_te=engine, num_experts=case.shape.num_experts, moe_grouped_gemm=engine)
+    if case.contender == OURS or case.dispatcher:
+        dispatcher = (case.dispatcher or "auto") if case.contender == OURS else "megatron"
+        capacity = Capacity(max_tokens=case.tokens if case.dispatcher else None)
+        if case.capacity == "rank":
+            capacity = Capacity("rank", CAPACITY_FACTOR, case.tokens)
+        options = config_from_megatron(config, dispatcher=dispatcher, capacity=capacity)
+        spec = install(spec, options)
+        variant = f"{expert_backend(options, problem.x)} experts"
+        variant += ", fused permute" if engine and dispatcher == "megatron" else ""
+    else:
+        variant = "Transformer Engine, fused" if engine else "local experts"
+        variant += f", {config.moe_token_dispatcher_type}"
+    layer = spec(config=config).to(problem.x.device)
+    layer.set_layer_number(1)
+    Step(layer).begin()  # Every timed pass is one more microbatch. A stock layer is not touched.
+
+    parameters = _parameters(layer)
+    with torch.no_grad():
+        for name, parts in parameters.items():
+            whole = problem.weights[name]
+            mine = whole.chunk(dist.get_world_size())[dist.get_rank()] if name in ("w1", "w2") else whole
+            for part, values in zip(parts, mine.chunk(len(parts)), strict=True):
+                part.copy_(values.view_as(part))
+
+    def forward(x: Tensor) -> Outputs:
+        return layer(x.unsqueeze(1))[0].squeeze(1), None
+
+    return Contender(variant, forward, parameters, layer)
+
+
+def _config(case: Case, problem: Problem, settings: Settings, engine: bool) -> TransformerConfig:
+    shape, dtype = case.shape, problem.x.dtype
+    gathers = case.contender == "megatron-allgather" or case.dispatcher == "allgather"
+    further = {}
+    if case.contender == "megatron-op-fuser":
+        if not engine or _OP_FUSER not in {field.name for field in dataclasses.fields(TransformerConfig)}:
+            raise Missing(f"it needs Transformer Engine, and a Megatron-Core that has {_OP_FUSER}")
+        further[_OP_FUSER] = True
+    return TransformerConfig(
+        num_layers=1,
+        num_attention_heads=1,
+        hidden_size=shape.hidden_size,
+        num_moe_experts=shape.num_experts,
+        moe_router_topk=shape.top_k,
+        moe_ffn_hidden_size=shape.expert_width,
+        moe_shared_expert_intermediate_size=shape.shared_width or None,
+        moe_router_topk_scaling_factor=float(shape.top_k),
+        moe_aux_loss_coeff=BALANCE_COEFF,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        perform_initialization=False,
+        use_cpu_initialization=not problem.x.is_cuda,
+        expert_model_parallel_size=dist.get_world_size(),
+        moe_token_dispatcher_type="allgather" if gathers else "alltoall",
+        # Ours always runs the shared expert while rows travel. Of Megatron's two, only alltoall can.
+        moe_shared_expert_overlap=bool(shape.shared_width) and case.dispatcher == "alltoall",
+        bias_activation_fusion=True,
+        moe_grouped_gemm=engine,
+        moe_permute_fusion=engine,
+        moe_router_fusion=engine,
+        gradient_accumulation_fusion=engine and settings.main_grad,  # The local modules would need Apex for it.
+        **further,
+    )
+
+
+def _parameters(layer: Any) -> dict[str, list[Tensor]]:
+    parameters, experts = {"router": [layer.router.weight]}, layer.experts
+    for number in (1, 2):
+        linear = f"linear_fc{number}"
+        if hasattr(experts, "w1"):
+            parts = [getattr(experts, f"w{number}")]
+        elif hasattr(experts, "local_experts"):
+            parts = [getattr(expert, linear).weight for expert in experts.local_experts]
+        else:
+            parts = [experts.get_parameter(f"{linear}.weight{index}") for index in range(layer.num_local_experts)]
+        parameters[f"w{number}"] = parts
+        if layer.shared_experts is not None:
+            parameters[f"shared{number}"] = [getattr(layer.shared_experts, linear).weight]
+    return parameters

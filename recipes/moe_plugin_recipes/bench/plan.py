@@ -1,0 +1,89 @@
+"""What a run measures. Nothing here imports PyTorch."""
+
+from dataclasses import dataclass
+
+OURS, STOCK, FLOOR = "moe-plugin", "megatron", "floor"
+PEERS = ("megatron-allgather", "grouped_mm", "megatron-op-fuser", "liger", "sonicmoe")
+ROUTINGS = ("router", "uniform", "skewed")
+SKEW = 3  # the busiest expert's load over the mean
+BALANCE_COEFF = 0.01
+CAPACITY_FACTOR = 1.25
+# contender, dispatcher, capacity policy
+DISPATCHERS = (
+    *((OURS, name, policy) for name in ("alltoall", "allgather", "rowwise") for policy in ("dropless", "rank")),
+    (STOCK, "alltoall", "dropless"),
+    (STOCK, "allgather", "dropless"),
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    hidden_size: int
+    expert_width: int
+    shared_width: int
+    num_experts: int
+    top_k: int
+
+    @property
+    def can_skew(self) -> bool:
+        """An expert gets a token at most once, so no load can pass N/K times the mean."""
+        return self.num_experts >= SKEW * self.top_k
+
+    def flops(self, tokens: int, routes: int) -> int:
+        """Of the experts' products: three matrices, three passes, two operations an element."""
+        return 18 * self.hidden_size * (routes * self.expert_width + tokens * self.shared_width)
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("olmo", 2560, 2560, 1280, 48, 4),
+        Shape("fine", 2048, 1024, 1024, 64, 8),
+        Shape("finest", 2048, 512, 512, 256, 8),
+        Shape("olmo-mini", 128, 128, 64, 16, 4),
+        Shape("fine-mini", 128, 64, 64, 32, 8),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all cases of a run share."""
+
+    device: str
+    dtype: str
+    main_grad: bool = False
+    transformer_engine: bool = True  # wherever it can run
+    full_tuning: bool = False
+    samples: int = 10
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of the report. It names a dispatcher only where several ranks run it."""
+
+    shape: Shape
+    tokens: int
+    routing: str
+    contender: str
+    dispatcher: str | None = None
+    capacity: str = "dropless"
+
+    @property
+    def name(self) -> str:
+        capped = " capped" if self.capacity == "rank" else ""
+        return f"{self.contender} {self.dispatcher}{capped}" if self.dispatcher else self.contender
+
+    @property
+    def workload(self) -> str:
+        return f"{self.shape.name}, {self.tokens} tokens, {self.routing} routing"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A case is first checked and timed, and later counted: once a profiler has run, every launch is slower."""
+
+    case: Case
+    settings: Settings
+    counting: bool = False
