@@ -21,7 +21,7 @@ def run(*arguments):
 
 
 def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
-    settings = "train.steps=120 train.micro_batch=8 model.hidden_size=64 model.sequence_length=64 log.progress=true"
+    settings = "train.steps=120 train.micro_batch=8 model.hidden_size=64 model.sequence_length=128 log.progress=true"
     arguments = command(tmp_path, f"{settings} log.tensorboard=true train.validation_batches=8", "deepseek-tiny")
     done = run(COMMAND, *arguments, "log.loggers=[{name: CSVLogger, args: {name: table}}]")
     loss, entropy = map(float, re.search(r"loss: (\S+) nats.*entropy: (\S+) nats", done.stdout).groups())
@@ -31,8 +31,8 @@ def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
     assert [row["step"] for row in rows] == list(range(1, 121))
     assert rows[-1]["val_loss"] == pytest.approx(loss, abs=1e-3)
     rates = [row["lr"] for row in rows]
-    assert rates[:6] == pytest.approx([3e-3 * step / 6 for step in range(1, 7)])
-    assert rates[-1] == pytest.approx(3e-4)
+    assert rates[:6] == pytest.approx([4e-3 * step / 6 for step in range(1, 7)])
+    assert rates[-1] == pytest.approx(4e-4)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in rows[9::10]])
     assert "grad_norm" in (tmp_path / "table" / "version_0" / "metrics.csv").read_text()
@@ -48,19 +48,17 @@ def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
         assert_same_curve(metrics(tmp_path / name), metrics(tmp_path / "one"), name=name)
 
 
-def test_each_mechanism_brings_the_imbalance_down(tmp_path):
-    """Large initial weights and a high rate skew the router within the first steps."""
-    settings = "train.steps=50 train.micro_batch=8 train.lr=0.01 model.init_std=0.2 train.validation_batches=0"
-    mechanisms = {
-        "none": "moe.balance.coeff=0",
-        "loss": "moe.balance.coeff=0.1",
-        "bias": "moe.balance.coeff=0 moe.bias.rate=0.02",
-    }
-    train(1, *(command(tmp_path / name, f"{settings} {flags}") for name, flags in mechanisms.items()))
+def test_each_mechanism_brings_a_skewed_router_back(tmp_path):
+    """Ten unbalanced steps skew the router. Three runs then branch from that checkpoint."""
+    settings = "train.micro_batch=8 train.lr=0.004 train.decay=constant train.warmup_fraction=0 moe.balance.coeff=0"
+    mechanisms = {"none": "", "loss": "moe.balance.coeff=0.1", "bias": "moe.bias.rate=0.01"}
+    branch = f"{settings} train.steps=70 train.resume_from={tmp_path / 'start'}"
+    branches = (command(tmp_path / name, f"{branch} {flags}") for name, flags in mechanisms.items())
+    train(1, command(tmp_path / "start", f"{settings} train.steps=10"), *branches)
     curves = {name: [row["imbalance"] for row in metrics(tmp_path / name)] for name in mechanisms}
     for name in ("loss", "bias"):
-        assert curves[name][0] == curves["none"][0] > 1.8
-        assert max(curves[name][-20:]) < min(curves[name][0], *curves["none"][-20:]), name
+        assert curves[name][0] == curves["none"][0] > 3
+        assert max(curves[name][-25:]) < min(curves[name][0], *curves["none"][-25:]), name
 
 
 def diverge(folder):

@@ -50,10 +50,9 @@ class StackedExperts(Experts):
         self.first_expert = self.expert_group.rank() * count
         self.halves = 2 if options.gated else 1
         # Megatron reduces over the expert replicas, not the dense ones, where `allreduce` is False.
-        like_dense = self.expert_group.size() == 1 and shards == pg_collection.tp.size()
         for parameter, axis, stride in ((self.w1, 1, self.halves), (self.w2, 2, 1)):
             set_tensor_model_parallel_attributes(parameter, True, axis, stride)
-            vars(parameter)["allreduce"] = like_dense
+            vars(parameter)["allreduce"] = self.expert_group.size() == 1
         if config.perform_initialization and not self.w1.is_meta:
             self._initialize(config)
         self.register_load_state_dict_pre_hook(_stack_stock_weights)

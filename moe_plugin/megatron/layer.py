@@ -52,6 +52,10 @@ class PluginMoELayer(MoELayer):
             built_with = copy.copy(config)
             built_with.moe_shared_expert_overlap = False
         super().__init__(config=built_with, submodules=parts, pg_collection=groups, **kwargs)
+        if groups.expt_tp.size() != groups.tp.size():
+            # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
+            for parameter in self.experts.parameters():
+                vars(parameter)["allreduce"] = False
         self.options, self.shared_scale = options, options.scales.shared
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:

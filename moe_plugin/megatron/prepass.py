@@ -21,29 +21,26 @@ def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
 
     >>> forward_backward = with_prepass(get_forward_backward_func())
     """
-    wanted: bool | None = None
 
     @functools.wraps(forward_backward)
     def run(*, data_iterator: Any, model: Any, num_microbatches: int, forward_only: bool = False, **kwargs: Any) -> Any:
-        nonlocal wanted
         schedule = functools.partial(forward_backward, model=model, num_microbatches=num_microbatches, **kwargs)
-        if not forward_only and num_microbatches > 1:
-            wanted = _any_stage_is_exact(model) if wanted is None else wanted
-            if wanted:
-                data_iterator = _each(_Rewinding, data_iterator)
-                with Step(model).prepass(), _leaving_no_trace():
-                    schedule(data_iterator=data_iterator, forward_only=True)
-                _each(_Rewinding.rewind, data_iterator)
+        if not forward_only and num_microbatches > 1 and _any_stage_is_exact(step := Step(model)):
+            data_iterator = _each(_Rewinding, data_iterator)
+            with step.prepass(), _leaving_no_trace():
+                schedule(data_iterator=data_iterator, forward_only=True)
+            _each(_Rewinding.rewind, data_iterator)
         return schedule(data_iterator=data_iterator, forward_only=forward_only)
 
     return run
 
 
-def _any_stage_is_exact(model: Any) -> bool:
-    """A stage with only dense layers has to join the prepass too."""
-    stages = [None] * parallel_state.get_pipeline_model_parallel_world_size()
-    exact = any("exact_global" in balancer.coefficients for balancer in Step(model).balancers.values())
-    dist.all_gather_object(stages, exact, parallel_state.get_pipeline_model_parallel_group())
+def _any_stage_is_exact(step: Step) -> bool:
+    """A stage with only dense layers has to join the prepass too. A callback may change the scope between steps."""
+    stages = [any("exact_global" in balancer.coefficients for balancer in step.balancers.values())]
+    if (count := parallel_state.get_pipeline_model_parallel_world_size()) > 1:
+        stages *= count
+        dist.all_gather_object(stages, stages[0], parallel_state.get_pipeline_model_parallel_group())
     return any(stages)
 
 

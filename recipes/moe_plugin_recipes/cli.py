@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import logging
+import os
 import re
 import sys
 import warnings
@@ -30,6 +31,8 @@ class _AboveProgressBar(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     _configure_output()
+    # OpenMP's threads otherwise spin for so long that one other busy process slows a CPU run fortyfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         arguments = _parser().parse_args(argv)
         return arguments.run(arguments) or 0

@@ -7,20 +7,20 @@ model:
   sequence_length: 128
   dense_layers: 1
 moe:
-  num_experts: 32
+  num_experts: 16
   top_k: 4
-  expert_width: 40
-  shared_width: 40
+  expert_width: 48
+  shared_width: 48
   score: sigmoid
   num_groups: 4
   group_top_k: 2
   merge: {routed: 2.5, shared: 1.0}
-  bias: {rate: 1.0e-3}
+  bias: {rate: 3.0e-3}
   balance: {scope: instance, coeff: 1.0e-4}
 train:
-  steps: 400
+  steps: 180
   global_batch: 16
   micro_batch: 4
-  lr: 3.0e-3
-  validate_every: 100
-  checkpoint_every: 100
+  lr: 4.0e-3
+  validate_every: 90
+  checkpoint_every: 90

@@ -13,9 +13,9 @@ moe:
   merge: olmo
   balance: {scope: local, coeff: 0.01}
 train:
-  steps: 400
+  steps: 180
   global_batch: 16
   micro_batch: 4
   lr: 4.0e-3
-  validate_every: 100
-  checkpoint_every: 100
+  validate_every: 90
+  checkpoint_every: 90
