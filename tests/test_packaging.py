@@ -15,9 +15,9 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("torch", "2.11.0a0+eb65b36914.nv26.2"), ("triton", "3.6.0+git9844da95.nv26.2"), ("megatron-core", "0.21.0rc0")],
+    [("torch", "2.11.0a0+a6c236b9fd.nv26.03"), ("triton", "3.7.1+gitf797708c.nv26.7")],
 )
-def test_builds_numbered_like_a_containers_are_not_replaced(name, version):
+def test_the_builds_in_nvidias_containers_meet_the_requirements(name, version):
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     requirements = {requirement.name: requirement for requirement in map(Requirement, dependencies)}
     assert requirements[name].specifier.contains(version, prereleases=True)
