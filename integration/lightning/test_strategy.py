@@ -1,6 +1,7 @@
 """`MegatronStrategy` and `GPTModule` as a user's own script drives them."""
 
 import contextlib
+import fractions
 
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_validate_fit_and_lightnings_own_checkpoint_callback(tmp_path):
     assert "lr-" in next(tmp_path.glob("log/*/metrics.csv")).read_text()
 
 
-def refusals():
+def refusals(folder):
     for options, fix in (
         ({"accumulate_grad_batches": 2}, "accumulate_grad_batches must be 1"),
         ({"gradient_clip_val": 1.0}, "clip_grad"),
@@ -128,11 +129,23 @@ def refusals():
     tokens = torch.zeros(3, 32, dtype=torch.int64)
     with pytest.raises(ConfigError, match="micro_batch_size=2"):
         fit.fit(module, iter([{"tokens": tokens, "labels": tokens}]))
+    with pytest.raises(ConfigError, match="is not a checkpoint"):
+        fit.save_checkpoint(folder)
+    module.hparams["share"] = fractions.Fraction(1, 2)
+    with pytest.raises(ConfigError, match="Fraction, which a checkpoint could not load safely"):
+        fit.save_checkpoint(folder / "new")
+    # As on a GPU, where Lightning builds the model under another default device.
+    other = prepare("")[1]
+    with torch.device("meta"):
+        other.configure_model()
+    assert {parameter.device.type for parameter in other.parameters()} == {"cpu"}
     with pytest.raises(ConfigError, match="MegatronStrategy"):
         trainer().fit(prepare("")[1], data)
     with pytest.raises(ConfigError, match="GPTModule"):
         prepare("")[0].fit(Toy(), loader(batches(1)))
 
 
-def test_what_megatron_does_itself_is_refused_to_lightning():
-    run_ranks(1, refusals)
+def test_what_would_go_wrong_is_refused(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    run_ranks(1, refusals, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,10 +1,13 @@
 """A run saved at one layout goes on at another, optimizer state and bias included."""
 
+import contextlib
+import io
 import shutil
 
 import pytest
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from integration.ranks import run_ranks
 from integration.recipes.runs import as_torchrun, assert_same_curve, command, metrics, train, train_here
@@ -103,9 +106,6 @@ def test_branches_extends_and_starts_from_weights(tmp_path):
 
 
 def refusals(folder, changes):
-    import contextlib
-    import io
-
     from moe_plugin_recipes.cli import main
 
     train_here(command(folder, f"{RECIPE} train.steps=2"))
@@ -121,6 +121,9 @@ def refusals(folder, changes):
 def test_a_resume_that_would_change_the_meaning_names_the_key(tmp_path):
     text = tmp_path / "other.txt"
     text.write_text("other words " * 1000)
+    tokenizer = Tokenizer(models.WordLevel({"other": 0, "<|endoftext|>": 1}, unk_token="other"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     changes = {
         "moe.num_experts=4": "moe.num_experts=4 differs from the 8",
         "moe.merge=routed_unit_sum": "moe.merge=",
@@ -128,7 +131,10 @@ def test_a_resume_that_would_change_the_meaning_names_the_key(tmp_path):
         "train.global_batch=16": "train.global_batch=16 differs",
         SHARDED: "parallel.distributed_optimizer=True differs",
         f"data.path={text}": "data.path gives other tokens",
-        "moe.bias.rate=0": "set bias.frozen=true",
+        "model.rope_base=500": "model.rope_base=500 differs",
+        f"run_dir={tmp_path / 'branch'} train.resume_from={tmp_path / 'run'} train.steps=2": "set train.steps above",
+        f"data.tokenizer={tmp_path} data.path={text}": "data.tokenizer's vocabulary=2 differs from the 256",
+        "moe.bias.rate=0": "set moe.bias.frozen=true",
         "model.dense_width=64": "linear_fc1.weight is (128, 32) here",
     }
     (errors,) = run_ranks(1, refusals, tmp_path / "run", list(changes))

@@ -1,8 +1,12 @@
 """The command as a user types it, and what it learns."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -73,6 +77,25 @@ def test_a_diverged_step_stops_the_run_and_is_not_saved(tmp_path):
     *saved, last = metrics(tmp_path)
     assert None in (last["loss"], last["grad_norm"])
     assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == f"step-{len(saved):08d}"
+
+
+def preempted(folder):
+    from moe_plugin_recipes.cli import main
+
+    def terminate_after_a_checkpoint():
+        while not (folder / "checkpoints" / "step-00000002").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    as_torchrun()
+    threading.Thread(target=terminate_after_a_checkpoint, daemon=True).start()
+    with pytest.raises(SystemExit) as stop:
+        main(command(folder, "train.checkpoint_every=2 train.steps=1000"))
+    return stop.value.code
+
+
+def test_a_terminated_run_does_not_look_finished(tmp_path):
+    assert run_ranks(1, preempted, tmp_path) == [143]
 
 
 @pytest.mark.gpu

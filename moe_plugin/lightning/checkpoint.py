@@ -1,5 +1,6 @@
 """A checkpoint folder: Megatron's distributed checkpoint under stock keys, plus `trainer.pt` with Lightning's state."""
 
+import io
 import os
 import shutil
 from collections.abc import Sequence
@@ -24,6 +25,9 @@ _BIAS = ".router.expert_bias"
 
 def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None) -> None:
     """Collective. `folder` appears whole or not at all."""
+    if folder.exists() and not (folder / TRAINER_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ConfigError(f"{str(folder)!r} exists and is not a checkpoint, so it is left alone; save to a new folder.")
+    _require_plain(state)
     partial, replaced = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
     if dist.get_rank() == 0:
         shutil.rmtree(partial, ignore_errors=True)
@@ -45,6 +49,17 @@ def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optim
         partial.rename(folder)
         shutil.rmtree(replaced, ignore_errors=True)
     dist.barrier()
+
+
+def _require_plain(state: dict[str, Any]) -> None:
+    """Loading runs no code from this file, so what it could not read back is refused now."""
+    torch.save(state, buffer := io.BytesIO())
+    buffer.seek(0)
+    if names := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        raise ConfigError(
+            f"The Trainer's state holds a {names[0]}, which a checkpoint could not load safely; keep it out of "
+            "save_hyperparameters and state_dict, or allow it with torch.serialization.add_safe_globals."
+        )
 
 
 def read_trainer_state(folder: Path) -> dict[str, Any]:

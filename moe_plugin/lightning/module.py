@@ -71,7 +71,9 @@ class GPTModule(LightningModule):
         for stage in range(stages) if stages else (None,):
             first = parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage)
             last = parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage)
-            self.chunks.append(self.build(pre_process=first, post_process=last, vp_stage=stage))
+            # Lightning makes the GPU the default device here. Megatron names its devices, and means the CPU otherwise.
+            with torch.device("cpu"):
+                self.chunks.append(self.build(pre_process=first, post_process=last, vp_stage=stage))
 
     def token_losses(self, chunk: nn.Module, microbatch: Batch) -> Tensor:
         """Cross-entropies `[batch, sequence]` on the last stage, and hidden states before. Override at will."""

@@ -6,6 +6,7 @@ This is the only file that changes Megatron itself, and it does nothing until `r
 import contextlib
 import functools
 import importlib
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,8 @@ def run_on_cpu() -> None:
     # And 0.21's multi-token prediction asks `isinstance` about classes that are then only placeholders.
     mtp = vars(sys.modules["megatron.core.transformer.multi_token_prediction"])
     mtp["is_inference_column_parallel_linear"] = lambda _: False
+    # Its tracker warns whenever the CPU's generator is used, and here that is the only one.
+    logging.getLogger(random["__name__"]).setLevel(logging.ERROR)
     _redirect_tensor_methods()
 
 

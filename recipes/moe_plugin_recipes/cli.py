@@ -34,7 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     # OpenMP's threads otherwise spin for so long that one other busy process slows a CPU run fortyfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
-        arguments = _parser().parse_args(argv)
+        parser = _parser()
+        arguments, rest = parser.parse_known_args(argv)
+        if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:  # argparse does not take up positional arguments again after an option.
+            arguments.overrides = [*arguments.overrides, *rest]
         return arguments.run(arguments) or 0
     except ConfigError as error:
         print(f"moe-plugin: error: {_line(error)}", file=sys.stderr)
@@ -82,10 +87,9 @@ def _line(error: BaseException) -> str:
     # Megatron raises an error anew at each level of the model, with that level's name appended.
     while isinstance(error.__context__, ConfigError) and not error.__suppress_context__:
         error = error.__context__
-    message = " ".join(str(error).splitlines())
-    about_layer = re.match(r"(\w+)[=.]", message)
-    keys = {field.name for field in dataclasses.fields(MoEConfig)}
-    return f"moe.{message}" if about_layer and about_layer[1] in keys else message
+    # The layer names its options as `MoEConfig` does, and a recipe has them under `moe`.
+    options = "|".join(field.name for field in dataclasses.fields(MoEConfig))
+    return re.sub(rf"(^|\bset )({options})(?=[=.])", r"\1moe.\2", " ".join(str(error).splitlines()))
 
 
 def _configure_output() -> None:

@@ -113,6 +113,14 @@ def test_a_schedule_and_the_bias_go_on_after_a_resume(tmp_path):
     assert_outcome(module, expected("local", data.repeat(2, 1, 1, 1)[None], 1, coeff=lambda step: min(step / 4, 1)))
 
 
+def test_predicting_between_two_fits_leaves_no_trace():
+    data, module = batches(4), Toy()
+    trainer(*both("online_global")).fit(module, loader(data[:2]))
+    trainer(*both("online_global")).predict(module, loader(batches(3, seed=1)))
+    trainer(*both("online_global")).fit(module.train(), loader(data[2:]))
+    assert_outcome(module, expected("online_global", data[None], 1))
+
+
 def test_a_frozen_bias_stays():
     module = Toy(bias={"rate": RATE})
     module.moe.router.balancer.bias[0] = 0.25

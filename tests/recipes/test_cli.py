@@ -36,8 +36,10 @@ def refusal(capsys, *arguments):
         ("train.steps=0", "train.steps=0 is out of range"),
         ("train.lr=.nan", "train.lr=nan must be a finite number"),
         ("train=3", "train=3 must be a mapping"),
+        ("--import json train.steps=0", "train.steps=0 is out of range"),
+        ("--steps=1", "unrecognized arguments"),
         ("moe.top_k=9", "moe.top_k=9 exceeds num_experts=8"),
-        ("moe.top_k=1", "normalize=false"),
+        ("moe.top_k=1", "set moe.normalize=false"),
         ("moe.num_experts=1000000", "between 1 and 4096"),
         ("moe.score=relu", "must be one of softmax, topk_softmax, sigmoid"),
         ("moe.merge=olmoo", "Did you mean olmo?"),
@@ -84,8 +86,9 @@ def test_the_log_loses_only_the_steps_that_will_run_again(tmp_path):
     folder = RunFolder(str(tmp_path))
     for step in (1, 2, 3):
         folder.append(step, {"loss": 1.5, "grad_norm": float("nan")}, durable=False)
+    folder.metrics.write_text("\n" + folder.metrics.read_text())
     folder.begin(load_recipe("olmo-tiny"), 2)
-    assert folder.metrics.read_text().splitlines() == [
+    assert folder.metrics.read_text().splitlines()[1:] == [
         f'{{"step": {n}, "loss": 1.5, "grad_norm": null}}' for n in (1, 2)
     ]
 

@@ -43,7 +43,7 @@ class RunFolder:
                 raise ConfigError(
                     f"run_dir={self.name!r} has a recipe.yaml or metrics.jsonl of your own; choose another."
                 )
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.checkpoint(0).parent.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             raise ConfigError(
@@ -65,7 +65,8 @@ class RunFolder:
             file.seek(0)
             end = 0
             for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                number = re.match(rb'\{"step": (\d+)', line)
+                if not line.endswith(b"\n") or (number and int(number[1]) > step):
                     break
                 end += len(line)
             file.truncate(end)

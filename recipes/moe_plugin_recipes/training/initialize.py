@@ -29,6 +29,6 @@ def initialize(model: GPTModel, seed: int, std: float) -> None:
         *outer, row, column = shard.global_offset
         generator = torch.Generator().manual_seed(random.Random(f"{seed} {shard.key} {outer}").getrandbits(32))
         scale = std / math.sqrt(2 * model.config.num_layers) if shard.key.endswith(_INTO_RESIDUAL) else std
-        whole = torch.empty(shard.global_shape[-2:]).normal_(std=scale, generator=generator)
+        whole = torch.empty(shard.global_shape[-2:], device="cpu").normal_(std=scale, generator=generator)
         rows, columns = shard.data.shape
         shard.data.copy_(whole[row : row + rows, column : column + columns])

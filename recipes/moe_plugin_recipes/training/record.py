@@ -43,7 +43,7 @@ class RunRecord(Callback):
             self._write(trainer, checkpoint=False)
             raise FloatingPointError(
                 f"Step {step} has loss {self.last['loss']} and gradient norm {self.last['grad_norm']}, and was not "
-                "saved; lower train.lr, and run the command again to resume from the last checkpoint."
+                f"saved; resume from the last checkpoint with run_dir={self.recipe.run_dir} and a lower train.lr."
             )
         if step == train.steps:
             trainer.should_stop = True  # This makes Lightning validate once more.

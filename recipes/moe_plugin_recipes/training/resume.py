@@ -21,7 +21,7 @@ _MODEL_KEYS = {
     ),
 }
 _STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
-_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length",)}
+_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length", "rope_base")}
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,35 @@ class Start:
     weights: Path | None = None  # to take the weights from
 
 
-def identity(recipe: Recipe, corpus: Corpus) -> dict[str, dict[str, Any]]:
+def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str, Any]]:
     """The settings that give a checkpoint's weights, its optimizer state and its data position their meaning."""
 
     def values(keys: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
         return {f"{part}.{key}": getattr(getattr(recipe, part), key) for part in keys for key in keys[part]}
 
+    derived = {
+        "moe.merge": vars(recipe.moe.scales),
+        "data.tokenizer's vocabulary": corpus.vocab_size,
+        # Megatron's two specs save an MoE layer's norm under different keys.
+        "model.backend": "transformer_engine" if engine else "torch",
+    }
     return {
-        "weights": values(_MODEL_KEYS) | {"moe.merge": vars(recipe.moe.scales)},
+        "weights": values(_MODEL_KEYS) | derived,
         "optimizer": values(_STATE_KEYS),
         "order": values(_ORDER_KEYS) | {"data": corpus.fingerprint},
     }
 
 
-def find_start(recipe: Recipe, corpus: Corpus, folder: RunFolder) -> Start:
+def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder) -> Start:
     """The run folder's own newest checkpoint comes first, so that running a command again resumes it."""
-    now = identity(recipe, corpus)
     if steps := folder.checkpoint_steps():
         return _resumed(folder.checkpoint(steps[-1]), now, "set it back, or choose a new run_dir")
     if recipe.train.resume_from:
-        del now["order"]  # A branch may go on with other data.
-        return _resumed(_checkpoint_in("train.resume_from", recipe.train.resume_from), now, "set it back")
+        fixed = {part: now[part] for part in ("weights", "optimizer")}  # A branch may go on with other data.
+        start = _resumed(_checkpoint_in("train.resume_from", recipe.train.resume_from), fixed, "set it back")
+        if start.step >= recipe.train.steps:
+            raise ConfigError(f"train.resume_from is at step {start.step}; set train.steps above that.")
+        return start
     if not recipe.train.init_from:
         return Start()
     path = _checkpoint_in("train.init_from", recipe.train.init_from)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import warnings
 
 import torch
@@ -15,6 +16,7 @@ from lightning.pytorch.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 
@@ -41,18 +43,25 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
     if not on_gpu and recipe.parallel.ranks_per_node > 1:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
-    start = find_start(recipe, corpus, folder)
-    record = RunRecord(recipe, folder, start, identity(recipe, corpus))
+    fixed = identity(recipe, corpus, engine=module.config.transformer_impl == "transformer_engine")
+    start = find_start(recipe, fixed, folder)
+    record = RunRecord(recipe, folder, start, fixed)
     trainer = _trainer(recipe, folder, record, on_gpu)
     say = _log.info if trainer.is_global_zero else _log.debug
     if start.step >= recipe.train.steps:
-        say(f"{recipe.run_dir} has already run {start.step} steps. Raise train.steps to go on, or set a new run_dir.")
+        say(f"This run has finished. To go on, add run_dir={recipe.run_dir} and train.steps above {start.step}.")
+        say("To start afresh, give a new run_dir.")
         return
     with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
         say(f"Data: {corpus.description}")
         say(f"Run folder: {recipe.run_dir}" + (f", resuming after step {start.step}" if start.step else ""))
         batches = CorpusBatches(corpus, recipe.train, start.step)
-        trainer.fit(module, datamodule=batches, ckpt_path=start.checkpoint)
+        try:
+            trainer.fit(module, datamodule=batches, ckpt_path=start.checkpoint)
+        except SystemExit as stop:
+            # Lightning leaves with status 0 on SIGTERM, which a scheduler would take for a finished run.
+            say(f"Stopped after step {trainer.global_step}. The same command resumes from the last checkpoint.")
+            raise SystemExit(128 + (signal.SIGTERM if isinstance(stop, SIGTERMException) else signal.SIGINT)) from None
     if "val_loss" in record.last and trainer.is_global_zero:
         entropy = corpus.unigram_entropy(recipe.train.validation_batches * recipe.train.global_batch)
         say(f"Held-out loss: {record.last['val_loss']:.3f} nats. That text's unigram entropy: {entropy:.3f} nats.")
