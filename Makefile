@@ -14,7 +14,7 @@ bench: $(VENV)/.installed
 	$(BIN)/moe-plugin bench $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest --numprocesses=2 $(TESTS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15 $(TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

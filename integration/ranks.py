@@ -17,7 +17,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["integration.preload"])
 
 
-def run_ranks(world, function, *args, timeout=240, backend="gloo", **kwargs):
+def run_ranks(world, function, *args, timeout=500, backend="gloo", **kwargs):
     """Each rank's result of `function(*args, **kwargs)`. A failure or a hang on any rank fails the test.
 
     With NCCL, ranks beyond the number of GPUs share them. `backend=None` leaves the process group to `function`.

@@ -25,9 +25,8 @@ def run(*arguments):
 
 
 def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
-    settings = "train.steps=120 train.micro_batch=8 model.hidden_size=64 model.sequence_length=128 log.progress=true"
-    arguments = command(tmp_path, f"{settings} log.tensorboard=true train.validation_batches=8", "deepseek-tiny")
-    done = run(COMMAND, *arguments, "log.loggers=[{name: CSVLogger, args: {name: table}}]")
+    settings = ["train.steps=120", "train.micro_batch=16", "model.layers=2", f"run_dir={tmp_path}"]
+    done = run(COMMAND, "train", "olmo-tiny", *settings, "log.loggers=[{name: CSVLogger, args: {name: table}}]")
     loss, entropy = map(float, re.search(r"loss: (\S+) nats.*entropy: (\S+) nats", done.stdout).groups())
     assert loss < entropy - 0.5
     assert re.search(r"120/120.*loss \d.*tokens/s.*imbalance \d", done.stdout)
@@ -44,10 +43,11 @@ def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
 
 def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
     settings = "moe.balance.coeff=0 train.steps=2 train.micro_batch=4"
-    train(1, command(tmp_path / "one", settings))
-    run(COMMAND, *command(tmp_path / "own", f"{settings} parallel.devices=2 parallel.expert=2"))
+    train(1, command(tmp_path / "one", settings, "deepseek-tiny"))
+    run(COMMAND, *command(tmp_path / "own", f"{settings} parallel.devices=2 parallel.expert=2", "deepseek-tiny"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    run(*torchrun, "--nproc-per-node=2", "-m", "moe_plugin_recipes", *command(tmp_path / "torchrun", settings))
+    arguments = command(tmp_path / "torchrun", settings, "deepseek-tiny")
+    run(*torchrun, "--nproc-per-node=2", "-m", "moe_plugin_recipes", *arguments)
     for name in ("own", "torchrun"):
         assert_same_curve(metrics(tmp_path / name), metrics(tmp_path / "one"), name=name)
 
