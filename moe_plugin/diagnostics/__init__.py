@@ -1,0 +1,19 @@
+"""What the router does: counters on the device, metrics from counters, the alarm and the files."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moe_plugin.diagnostics.batch import batch_metrics
+    from moe_plugin.diagnostics.files import read_routing
+
+__all__ = ["batch_metrics", "read_routing"]
+
+# Imported on first use, so that reading a run's files does not wait for PyTorch.
+_MODULES = {"batch_metrics": "batch", "read_routing": "files"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
