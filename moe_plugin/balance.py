@@ -76,11 +76,36 @@ class Microbatch:
         return summed(self.requested, self.groups.batch)
 
     @cached_property
+    def _by_sequence_group(self) -> Tensor:
+        return summed(self.requested, self.groups.sequence)
+
+    @cached_property
     def _by_document(self) -> Tensor:
+        return summed(self._own_by_document(), self.groups.sequence)
+
+    def _own_by_document(self) -> Tensor:
         assert self.documents is not None
         bins = torch.where(self.experts < 0, -1, self.documents.index[:, None] * self.num_experts + self.experts)
-        counts = count_routes(bins, self.documents.count * self.num_experts)
-        return summed(counts.view(-1, self.num_experts), self.groups.sequence)
+        return count_routes(bins, self.documents.count * self.num_experts).view(-1, self.num_experts)
+
+    def pooled(self, scope: Scope, scores: Tensor, mass: Tensor) -> Tensor:
+        """`[2,batches,N]` fp64: the counts and summed scores of this microbatch's balance batches, over all ranks.
+
+        `scores [T,N]` are zero at padding, and sum to `mass [N]`. They travel in the reduction that `share` needs for
+        the counts, so if this is called first it costs no collective.
+        """
+        if scope == "local":
+            return torch.stack([self.requested.double(), mass.double()])[:, None]
+        counts, group, name = self.requested, self.groups.batch, "synchronized"
+        if scope in ("instance", "microbatch"):
+            group, name = self.groups.sequence, "_by_sequence_group"
+            if self.documents:
+                counts, name = self._own_by_document(), "_by_document"
+                mass = scores.new_zeros(counts.shape).index_add_(0, self.documents.index, scores)
+        both = summed(torch.stack([counts.double(), mass.double()]), group)
+        setattr(self, name, both[0].long())
+        both = both.view(2, -1, self.num_experts)
+        return both if scope == "instance" else both.sum(1, keepdim=True)
 
     def share(self, scope: Scope, earlier: Tensor, window: Window | None) -> Share:
         """`earlier [N]` holds the synchronized counts of the step's previous microbatches."""
@@ -92,7 +117,7 @@ class Microbatch:
             weights = self._weights(routes[index] * (routes > 0).sum(), 1)
             return Share(relative_load(self._by_document, self.dtype)[index], weights)
         if scope == "microbatch":
-            counts = self._by_document.sum(0) if self.documents else summed(self.requested, self.groups.sequence)
+            counts = self._by_document.sum(0) if self.documents else self._by_sequence_group
             return Share(relative_load(counts, self.dtype), self._weights(counts.sum(), 1))
         if scope == "exact_global" and window:
             weights = self._weights(window.requested.sum(), self.groups.replicas * window.microbatches)

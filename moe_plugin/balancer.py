@@ -16,6 +16,7 @@ from moe_plugin.balance import Documents, Microbatch, Window
 from moe_plugin.config import MoEConfig, Scope
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
+from moe_plugin.observer import Observer
 from moe_plugin.routing import count_routes
 from moe_plugin.schedule import Schedule, ever_positive, value_at
 
@@ -58,6 +59,7 @@ class Balancer(nn.Module):
         self.microbatches = 0  # counted in this step
         self.prepass: list[Tensor] | None = None  # each forward's requested counts, while a prepass runs
         self.window: Window | None = None
+        self.observer: Observer | None = None
 
     @property
     def groups(self) -> TokenGroups:
@@ -76,6 +78,10 @@ class Balancer(nn.Module):
         terms: dict[str, Schedule] = {loss.scope: loss.coeff for loss in self.balance.losses}
         return terms | ({"z": self.z_loss_coeff} if ever_positive(self.z_loss_coeff) else {})
 
+    @property
+    def _idle(self) -> bool:
+        return self.step_scale is None and self._loop_scale is None and not (self.coefficients or self.control.moves)
+
     def forward(
         self, weights: Tensor, logits: Tensor, scores: Tensor, experts: Tensor, documents: Documents | None
     ) -> Tensor:
@@ -85,12 +91,13 @@ class Balancer(nn.Module):
             return weights
         if not (self.training and torch.is_grad_enabled()):
             return weights
-        if self.step_scale is None and self._loop_scale is None and not (self.coefficients or self.control.moves):
+        if self._idle and self.observer is None:
             return weights
-        if self.control.moves and not weights.requires_grad:
+        if (self.control.moves or self.observer) and not weights.requires_grad:
             weights = weights.detach().requires_grad_()  # A frozen router's routes still steer the bias.
         z = logits.logsumexp(1, keepdim=True).square() if ever_positive(self.z_loss_coeff) else None
-        return _CountInBackward.apply(weights, scores if self.balance.losses else None, z, experts, documents, self)
+        needed = scores if self.balance.losses else scores.detach() if self.observer else None
+        return _CountInBackward.apply(weights, needed, z, experts, documents, self)
 
     def count_drops(self, weights: Tensor, dropped: Tensor) -> None:
         """Add `dropped [N]` to the step's counters if `weights` ever see a backward."""
@@ -102,11 +109,22 @@ class Balancer(nn.Module):
             weights.register_hook(count)
 
     def count(
-        self, scores: Tensor | None, z: Tensor | None, experts: Tensor, documents: Documents | None, dtype: torch.dtype
+        self,
+        scores: Tensor | None,
+        z: Tensor | None,
+        experts: Tensor,
+        documents: Documents | None,
+        dtype: torch.dtype,
+        observed_weights: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
         """Count one microbatch. Returns the objective's gradients by `scores [T,N]` and by `z [T,1]`."""
-        scale, tally = self._scale(), self.tally
         microbatch = Microbatch(experts, documents, len(self.bias), self.groups, self._per_token, dtype)
+        if observed_weights is not None and scores is not None:
+            if self.observer:
+                self.observer.requested(microbatch, scores, observed_weights, self.tally.synchronized)
+            if self._idle:
+                return None, None
+        scale, tally = self._scale(), self.tally
         by_scores = by_z = None
         for loss in self.balance.losses:
             if loss.scope == "exact_global" and self.window is None and self.microbatches:
@@ -181,13 +199,13 @@ class _CountInBackward(torch.autograd.Function):
         documents: Documents | None,
         balancer: Balancer,
     ) -> Tensor:
-        ctx.save_for_backward(scores, z, experts)
+        ctx.save_for_backward(scores, z, experts, weights if balancer.observer else None)
         ctx.documents, ctx.balancer = documents, balancer
         return weights.view_as(weights)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        scores, z, experts = ctx.saved_tensors
-        by_scores, by_z = ctx.balancer.count(scores, z, experts, ctx.documents, by_weights.dtype)
+        scores, z, experts, weights = ctx.saved_tensors
+        by_scores, by_z = ctx.balancer.count(scores, z, experts, ctx.documents, by_weights.dtype, weights)
         return by_weights, by_scores, by_z, None, None, None

@@ -66,7 +66,7 @@ class MoE(nn.Module):
         routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        transfer = self.transport.start(tokens, routes, self.router.balancer)
+        transfer = self.transport.start(tokens, routes, self.router.balancer, x.shape[:-1])
         shared = None
         if self.shared is not None:
             shared = self.shared(tokens if padding is None else tokens.masked_fill(padding[:, None], 0))

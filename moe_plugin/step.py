@@ -114,15 +114,22 @@ class Step:
     @torch.no_grad()
     def end(self, skipped: Tensor | bool = False) -> dict[str, LayerReport]:
         """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report."""
-        tallies = [balancer.tally for balancer in self.balancers.values()]
-        routes, terms = self._summed([t.routes for t in tallies]), self._summed([t.terms for t in tallies])
+        balancers = self.balancers.values()
+        floats = [
+            torch.cat([b.tally.terms.flatten(), b.observer.step_mass]) if b.observer else b.tally.terms.flatten()
+            for b in balancers
+        ]
+        routes, terms = self._summed([b.tally.routes for b in balancers]), self._summed(floats)
         reports = {}
         for (name, balancer), (requested, dropped), sums in zip(self.balancers.items(), routes, terms, strict=True):
             balancer.move_bias(requested, skipped)
-            means = (sums[:, 0] / sums[:, 1].clamp(min=1e-30)).float()
+            pairs = sums[: 2 * len(TERMS)].view(-1, 2)
+            means = (pairs[:, 0] / pairs[:, 1].clamp(min=1e-30)).float()
             coefficients = {term: value_at(coeff, balancer.number) for term, coeff in balancer.coefficients.items()}
             losses = {term: means[TERMS.index(term)] for term in coefficients}
             reports[name] = LayerReport(requested, requested - dropped, losses, coefficients)
+            if balancer.observer:
+                balancer.observer.ended(reports[name], sums[2 * len(TERMS) :])
             balancer.close_step()
         return reports
 

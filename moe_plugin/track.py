@@ -61,6 +61,9 @@ def _distances(marks: list[Tensor], logits: Tensor) -> Tensor:
     return (torch.stack(marks) - logits.detach().sum(0)).abs().sum(1).nan_to_num(torch.inf)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _pass(in_prepass: bool) -> str:
-    inside_backward = torch._C._current_graph_task_id() != -1
-    return "recompute" if inside_backward else "prepass" if in_prepass else "forward"
+    return "recompute" if in_backward() else "prepass" if in_prepass else "forward"

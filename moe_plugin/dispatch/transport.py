@@ -37,8 +37,11 @@ class Transport(nn.Module):
         self.admission = Admission(config, expert_group, max_tokens and max_tokens * group_size(width_group))
         self._dispatchers: dict[tuple[torch.device, torch.dtype], Dispatcher] = {}
 
-    def start(self, x: Tensor, routes: RequestedRoutes, balancer: Balancer) -> Transfer:
-        pool, mine = None, slice(0, len(x))
+    def start(
+        self, x: Tensor, routes: RequestedRoutes, balancer: Balancer, shape: torch.Size | None = None
+    ) -> Transfer:
+        """`shape` is that of the tokens before they were flattened to `x [T,H]`; it tells an observer their places."""
+        pool, mine, own = None, slice(0, len(x)), routes
         if group_size(self.width_group) > 1:
             pool = self._pool(x)
             mine = slice(group_rank(pool.group) * pool.tokens, (group_rank(pool.group) + 1) * pool.tokens)
@@ -48,6 +51,9 @@ class Transport(nn.Module):
         if self.admission.policy is not None:
             dropped = count_routes(routes.experts[mine].masked_fill(~kept.lost[mine], -1), self.options.num_experts)
             balancer.count_drops(kept.weights, dropped)
+        if balancer.observer:
+            lost = None if self.admission.policy is None else kept.lost[mine][: len(own.experts)]
+            balancer.observer.admitted(own, lost, shape or own.experts.shape[:1], (kept.requested, kept.kept))
         transfer = self._dispatcher(x).start(x, kept)
         return transfer if pool is None else _Pooled(transfer, pool)
 

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moe_plugin.lightning.callbacks import ExpertBiasUpdate, LoadBalancing
+from moe_plugin.lightning.monitor import RoutingMonitor
 from moe_plugin.lightning.window import WindowLoader
 
 if TYPE_CHECKING:
     from moe_plugin.lightning.module import GPTModule
     from moe_plugin.lightning.strategy import MegatronStrategy
 
-__all__ = ["ExpertBiasUpdate", "GPTModule", "LoadBalancing", "MegatronStrategy", "WindowLoader"]
+__all__ = ["ExpertBiasUpdate", "GPTModule", "LoadBalancing", "MegatronStrategy", "RoutingMonitor", "WindowLoader"]
 
 # Imported on first use, so that the callbacks alone do not load Megatron.
 _MODULES = {"GPTModule": "module", "MegatronStrategy": "strategy"}

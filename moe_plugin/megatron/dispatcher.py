@@ -46,7 +46,7 @@ class DispatcherAdapter(MoETokenDispatcher):
     def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """`routing_map` and `probs` are our router's compact experts and weights."""
         x = tokens.reshape(-1, tokens.shape[-1])
-        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs), self._balancer)
+        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs), self._balancer, tokens.shape[:-1])
         self._in_flight = _InFlight(transfer, tokens.shape, self._shared(tokens))
         return x, probs
 

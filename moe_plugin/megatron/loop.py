@@ -1,6 +1,7 @@
 """Balancing inside Megatron's own schedule, with no edit to the loop that calls it."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -58,12 +59,24 @@ class Loop:
                 "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
                 "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
             )
-        if not isinstance(config.finalize_model_grads_func, _EndOfStep):
-            config.finalize_model_grads_func = _EndOfStep(config)
+        _end_of_step(config)
         if (iteration := trainer_iteration()) is not None:
             balancer.number = iteration
         elif any(isinstance(value, tuple) for value in (*balancer.coefficients.values(), balancer.control.rate)):
             warn_once("Schedules count this process's steps from 0; when resuming, call Step.begin(number=...).")
+
+
+def call_after_step(config: TransformerConfig, listener: Callable[[], None]) -> None:
+    """From inside a forward: have the schedule call `listener` once it has ended the step."""
+    listeners = _end_of_step(_schedule_config() or config).listeners
+    if listener not in listeners:
+        listeners.append(listener)
+
+
+def _end_of_step(config: TransformerConfig) -> "_EndOfStep":
+    if not isinstance(config.finalize_model_grads_func, _EndOfStep):
+        config.finalize_model_grads_func = _EndOfStep(config)
+    return config.finalize_model_grads_func
 
 
 def _schedule_config() -> TransformerConfig | None:
@@ -86,10 +99,16 @@ class _EndOfStep:
     def __init__(self, config: TransformerConfig) -> None:
         self.config, self.finalize = config, config.finalize_model_grads_func
         self.reports: dict[str, LayerReport] = {}
+        self.listeners: list[Callable[[], None]] = []
 
     def __call__(self, model: list[nn.Module], *args: Any, **kwargs: Any) -> None:
         if self.finalize is not None:
             self.finalize(model, *args, **kwargs)
+        self._end(model)
+        for listener in self.listeners:
+            listener()
+
+    def _end(self, model: list[nn.Module]) -> None:
         routers: dict[str, Any] = routers_in(model)
         if any(router.balancer.step_scale is not None for router in routers.values()):
             return

@@ -98,7 +98,11 @@ class PluginRouter(Router):
         padding = None if padding_mask is None else self._own_padding(padding_mask, hidden, tensor_rank)
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
         if self.options.dispatcher == "megatron":
-            return self._dense(routes)
+            weights, kept = self._dense(routes)
+            if self.balancer.observer:
+                lost = None if config.moe_expert_capacity_factor is None else lost_routes(routes.experts, kept)
+                self.balancer.observer.admitted(routes, lost, hidden.shape[:-1], None)
+            return weights, kept
         return routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
 
     def logits(self, x: Tensor) -> Tensor:
@@ -152,6 +156,11 @@ class PluginRouter(Router):
         )
         self.balancer.count_drops(weights, (chosen & ~kept).sum(0))
         return weights, kept
+
+
+def lost_routes(experts: Tensor, kept: Tensor) -> Tensor:
+    """Which of the requested `experts [T,K]` are missing from Megatron's map `kept [T,N]`."""
+    return (experts >= 0) & ~kept.gather(1, experts.clamp(min=0))
 
 
 def parameter_device(config: TransformerConfig) -> torch.device:

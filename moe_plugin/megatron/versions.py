@@ -43,6 +43,12 @@ def trainer_iteration() -> int | None:
     return getattr(getattr(variables, "_GLOBAL_ARGS", None), "curr_iteration", None)
 
 
+def trainer_writers() -> tuple[Any, Any]:
+    """The TensorBoard writer and the W&B module of Megatron's own trainer, on the rank that has them."""
+    variables = sys.modules.get("megatron.training.global_vars")
+    return getattr(variables, "_GLOBAL_TENSORBOARD_WRITER", None), getattr(variables, "_GLOBAL_WANDB_WRITER", None)
+
+
 def track_loss(name: str, value: Tensor, layer_number: int, layers: int) -> None:
     if hasattr(moe_utils, "get_moe_metrics_tracker"):
         moe_utils.get_moe_metrics_tracker().record(name, value, layer_number, layers)

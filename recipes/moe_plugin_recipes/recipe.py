@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.config import MAX_WIDTH
+from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.options import Options
 from moe_plugin_recipes.data import DataConfig
 
@@ -168,6 +169,20 @@ class Log(Options):
 
 
 @dataclass(frozen=True)
+class Monitor(Monitoring):
+    """An alarm always warns. It can also save a `checkpoint` to branch from, and `stop` the run."""
+
+    enabled: bool = True
+    checkpoint: bool = False
+    stop: bool = False
+
+    def check(self) -> None:
+        super().check()
+        for name in ("checkpoint", "stop"):
+            self.require(name, self.enabled or not getattr(self, name), "needs the alarm; set monitor.enabled=true.")
+
+
+@dataclass(frozen=True)
 class Recipe(Options):
     run_dir: str
     moe: MoEConfig
@@ -176,6 +191,7 @@ class Recipe(Options):
     train: Train = field(default_factory=Train)
     parallel: Parallel = field(default_factory=Parallel)
     log: Log = field(default_factory=Log)
+    monitor: Monitor = field(default_factory=Monitor)
     version: int = RECIPE_VERSION
 
     def check(self) -> None:

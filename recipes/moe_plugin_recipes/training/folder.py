@@ -1,4 +1,4 @@
-"""A run folder: `recipe.yaml`, `metrics.jsonl`, `checkpoints/step-N/` and the loggers' files."""
+"""A run folder: `recipe.yaml`, `metrics.jsonl`, `checkpoints/step-N/`, `routing/` and the loggers' files."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.name, self.path = path, Path(path).expanduser().absolute()
         self.metrics, self.recipe = self.path / "metrics.jsonl", self.path / "recipe.yaml"
+        self.routing = self.path / "routing"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"

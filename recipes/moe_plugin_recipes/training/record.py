@@ -6,19 +6,21 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from moe_plugin.lightning import MegatronStrategy
+from moe_plugin.lightning import MegatronStrategy, RoutingMonitor
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 from moe_plugin_recipes.training.resume import STATE_KEY, Start
 
 
 class RunRecord(Callback):
-    """`last` holds the newest step's metrics."""
+    """`last` holds the newest step's metrics. The Trainer must call `monitor`, if there is one, before this."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, start: Start, identity: dict[str, Any]) -> None:
         self.recipe, self.folder, self.start, self.identity = recipe, folder, start, identity
         self.last: dict[str, float] = {}
-        self._awaits_validation = False
+        self._awaits_validation = self._stopping = False
+        options = dict(vars(recipe.monitor))
+        self.monitor = RoutingMonitor(folder.routing, **options) if options.pop("enabled") else None
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -40,6 +42,7 @@ class RunRecord(Callback):
         self.last = {name: float(value) for name, value in trainer.callback_metrics.items() if name != "val_loss"}
         overflow_is_routine = train.precision == "fp16"
         if not (math.isfinite(self.last["loss"]) and (overflow_is_routine or math.isfinite(self.last["grad_norm"]))):
+            self._flush_routing(trainer)  # Its alarm names the first layer whose scores broke.
             self._write(trainer, checkpoint=False)
             raise FloatingPointError(
                 f"Step {step} has loss {self.last['loss']} and gradient norm {self.last['grad_norm']}, and was not "
@@ -47,6 +50,9 @@ class RunRecord(Callback):
             )
         if step == train.steps:
             trainer.should_stop = True  # This makes Lightning validate once more.
+        if self._due(step, train.checkpoint_every):
+            self._flush_routing(trainer)  # A run that resumes here then has no gap in its routing files.
+        self._stopping = trainer.should_stop
         self._awaits_validation = train.validation_batches > 0 and self._due(step, train.validate_every)
         if not self._awaits_validation:
             self._write(trainer, self._due(step, train.checkpoint_every))
@@ -59,7 +65,11 @@ class RunRecord(Callback):
             self._write(trainer, self._due(trainer.global_step, self.recipe.train.checkpoint_every))
 
     def _due(self, step: int, every: int) -> bool:
-        return step == self.recipe.train.steps or (every > 0 and step % every == 0)
+        return self._stopping or step == self.recipe.train.steps or (every > 0 and step % every == 0)
+
+    def _flush_routing(self, trainer: Trainer) -> None:
+        if self.monitor:
+            self.monitor.flush(trainer)
 
     def _write(self, trainer: Trainer, checkpoint: bool) -> None:
         if trainer.is_global_zero:

@@ -53,6 +53,8 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
         say(f"Run folder: {recipe.run_dir}" + (f", resuming after step {start.step}" if start.step else ""))
         batches = CorpusBatches(corpus, recipe.train, start.step)
         trainer.fit(module, datamodule=batches, ckpt_path=start.checkpoint)
+    if trainer.global_step < recipe.train.steps and record.monitor and record.monitor.findings:
+        say(f"A routing alarm stopped the run after step {trainer.global_step}, which was saved.")
     if "val_loss" in record.last and trainer.is_global_zero:
         entropy = corpus.unigram_entropy(recipe.train.validation_batches * recipe.train.global_batch)
         say(f"Held-out loss: {record.last['val_loss']:.3f} nats. That text's unigram entropy: {entropy:.3f} nats.")
@@ -84,7 +86,11 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
         limit_val_batches=train.validation_batches,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
-        callbacks=[record, *([StepProgress()] if recipe.log.progress else [])],
+        callbacks=[
+            *([record.monitor] if record.monitor else []),
+            record,
+            *([StepProgress()] if recipe.log.progress else []),
+        ],
         logger=build_loggers(recipe.log, folder.path) or False,
         log_every_n_steps=min(recipe.log.every, train.steps),
         default_root_dir=folder.path,

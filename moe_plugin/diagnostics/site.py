@@ -1,0 +1,58 @@
+"""Where a watched layer lives: what a probe must know of it, whichever host built it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_plugin.balancer import Balancer
+from moe_plugin.config import MoEConfig
+from moe_plugin.diagnostics.files import Layer
+from moe_plugin.diagnostics.names import POSITION_BINS
+from moe_plugin.dispatch.transport import Transport
+from moe_plugin.groups import Group, group_size
+from moe_plugin.layer import MoE
+
+
+@dataclass(frozen=True)
+class Site:
+    layer: Layer
+    module: nn.Module  # has a `router` and `experts`
+    shared: nn.Module | None
+    balancer: Balancer
+    widths: tuple[float, float]  # Eq. 85 is widths[0] · Σr² + widths[1]
+    places: Callable[[torch.Size], Tensor]  # the tokens' shape → each one's position bin [T], on the device
+    expert_group: Group
+    width_group: Group = None
+
+
+def moe_site(name: str, moe: MoE) -> Site:
+    balancer = moe.router.balancer
+
+    def places(shape: torch.Size) -> Tensor:
+        positions = torch.arange(shape[-1], device=balancer.bias.device)
+        return (positions * POSITION_BINS // max(shape[-1], 1)).expand(shape).flatten()
+
+    layer = describe(name, moe.config, balancer, moe.expert_group, **capacity_of(moe.transport))
+    return Site(layer, moe, moe.shared, balancer, widths_of(moe.config), places, moe.expert_group)
+
+
+def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:
+    """Balance batches are those of the layer's first loss, or each rank's microbatch if it has none."""
+    scope = next((loss.scope for loss in balancer.balance.losses), "local")
+    return Layer(name, config.num_experts, config.top_k, group_size(expert_group), scope, **capacity)
+
+
+def capacity_of(transport: Transport) -> dict[str, Any]:
+    capacity, admission = transport.options.capacity, transport.admission
+    if admission.policy is None:
+        return {"max_tokens": admission.max_tokens}
+    settings = {"policy": capacity.policy, "factor": capacity.factor, "order": capacity.order}
+    return settings | {"max_tokens": admission.max_tokens, "rows": admission.policy.rows}
+
+
+def widths_of(config: MoEConfig) -> tuple[float, float]:
+    active = config.top_k * config.expert_width + config.shared_width
+    return config.expert_width / active, config.shared_width * config.scales.shared**2 / active

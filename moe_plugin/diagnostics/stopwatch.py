@@ -1,0 +1,80 @@
+"""Times the phases of one forward of a layer, with no wait for the device until the result is read."""
+
+import functools
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from moe_plugin.track import in_backward
+
+DISPATCH, EXPERTS, COMBINE, SHARED, DONE = range(5)
+
+
+class Stopwatch:
+    """`layer` has a `router` and `experts`. The time of its `shared` expert belongs to no phase.
+
+    Args:
+        training: whether the forward that is running belongs to a training microbatch.
+    """
+
+    def __init__(self, layer: Any, shared: nn.Module | None, training: Callable[[], bool]) -> None:
+        self.armed = False  # The next forward is timed.
+        self._training, self._on_gpu = training, False
+        self._running: list[tuple[int, Any]] = []  # each phase with its start
+        self._finished: list[tuple[int, Any]] = []
+        self._hooks = [
+            layer.router.register_forward_hook(self._start),
+            layer.experts.register_forward_pre_hook(functools.partial(self._mark, EXPERTS)),
+            layer.experts.register_forward_hook(functools.partial(self._mark, COMBINE)),
+            layer.register_forward_hook(self._stop),
+        ]
+        if shared is not None:
+            self._hooks.append(shared.register_forward_pre_hook(functools.partial(self._mark, SHARED)))
+            self._hooks.append(shared.register_forward_hook(self._resume))
+
+    def read(self) -> list[float] | None:
+        """Milliseconds of dispatch, experts and combine, if a forward was timed since the last call."""
+        marks, self._finished = self._finished, []
+        if not marks:
+            return None
+        if self._on_gpu:
+            marks[-1][1].synchronize()
+        spent = [0.0] * DONE
+        for (phase, start), (_, end) in pairwise(marks):
+            spent[phase] += start.elapsed_time(end) if self._on_gpu else 1000 * (end - start)
+        return spent[:SHARED]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _start(self, router: Any, *_: Any) -> None:
+        self._running = []
+        if self.armed and self._training() and not in_backward():
+            self._on_gpu = router.weight.is_cuda
+            if not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+                self._running = [(DISPATCH, self._now())]
+
+    def _mark(self, phase: int, *_: Any) -> None:
+        if self._running:
+            self._running.append((phase, self._now()))
+
+    def _resume(self, *_: Any) -> None:
+        if self._running:
+            self._mark(self._running[-2][0])
+
+    def _stop(self, *_: Any) -> None:
+        if self._running:
+            self._mark(DONE)
+            self._finished, self._running, self.armed = self._running, [], False
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
