@@ -15,6 +15,9 @@ from tqdm import tqdm
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
+from moe_plugin_recipes.plan import add_plan
+from moe_plugin_recipes.report import add_report
+from moe_plugin_recipes.study import command as study
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         help="import this first, so that the recipe can name its loggers, dispatchers and other parts",
     )
     train.set_defaults(run=_train)
+    add_report(commands)
+    add_plan(commands)
+    study.add_arguments(commands.add_parser("study", help="run a small experiment on the layer"))
     return parser
 
 

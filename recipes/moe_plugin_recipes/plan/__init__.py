@@ -1,0 +1,5 @@
+"""`moe-plugin plan`. Shape letters are those of docs/dispatch.md."""
+
+from moe_plugin_recipes.plan.arguments import add_plan
+
+__all__ = ["add_plan"]

@@ -1,0 +1,52 @@
+"""Everything that `plan RECIPE` says, as plain values."""
+
+from typing import Any
+
+from moe_plugin_recipes.plan import sizes
+from moe_plugin_recipes.plan.dispatch import Dispatch
+from moe_plugin_recipes.plan.job import Job
+from moe_plugin_recipes.plan.memory import rank_memory
+
+
+def forecast(job: Job) -> dict[str, Any]:
+    moe, parallel = job.recipe.moe, job.recipe.parallel
+    dispatch, notes, stages = Dispatch(job), list(job.notes), range(job.recipe.parallel.pipeline)
+    chosen, reason = dispatch.choice()
+    modelled = chosen if chosen in dispatch.names else dispatch.names[0]
+    if modelled != chosen:
+        notes.append(f"moe.dispatcher={chosen} has no model here, so the memory is that of {modelled}.")
+    if moe.experts in ("megatron", "transformer_engine"):
+        notes.append(f"moe.experts={moe.experts} is counted as plain autograd; its fusions may hold less.")
+
+    def fullest(name: str, collapsed: bool) -> int:
+        return max(rank_memory(job, dispatch, name, stage, collapsed)["total"] for stage in stages)
+
+    def stage_figures(stage: int) -> dict[str, int]:
+        own = sizes.rank_parameters(job, stage)
+        worst = rank_memory(job, dispatch, modelled, stage, collapsed=True)["total"]
+        memory = rank_memory(job, dispatch, modelled, stage)
+        return {"stage": stage, "parameters": own.dense + own.experts} | memory | {"worst_total": worst}
+
+    kinds = ("replicas", "tensor", "context", "pipeline", "virtual_pipeline", "expert", "expert_tensor")
+    return {
+        "layout": {"ranks": job.ranks, "nodes": parallel.node_count, "device": "gpu" if job.on_gpu else "cpu"}
+        | {kind: getattr(parallel, kind) for kind in kinds}
+        | {"microbatches": job.microbatches, "precision": job.recipe.train.precision, "vocabulary": job.vocabulary},
+        "parameters": sizes.parameters(job),
+        "flops": sizes.flops(job),
+        "memory": [stage_figures(stage) for stage in stages],
+        "capacity": {
+            "policy": moe.capacity.policy,
+            "factor": None if dispatch.budget is None else moe.capacity.factor,
+            "tokens": dispatch.tokens,
+            "routes": moe.top_k * dispatch.tokens,
+            "budget": dispatch.budget,
+            "reserved_rows": dispatch.setup.reserved_rows(dispatch.max_tokens),
+        },
+        "dispatcher": {"name": chosen, "reason": reason},
+        "dispatchers": [
+            dispatch.figures(name) | {"memory_bytes": fullest(name, False), "worst_memory_bytes": fullest(name, True)}
+            for name in dispatch.names
+        ],
+        "notes": notes,
+    }

@@ -1,0 +1,83 @@
+"""Parameters and FLOPs, counted from a recipe."""
+
+from dataclasses import dataclass
+
+from moe_plugin_recipes.plan.job import Job
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    """One whole layer's parameters, by how ranks share them."""
+
+    norms: int
+    attention: int  # cut by tensor parallelism, as is `mlp`
+    mlp: int  # the dense MLP, or the shared expert
+    gates: int  # the router, and the shared expert's gate
+    experts: int
+
+
+@dataclass(frozen=True)
+class RankParameters:
+    dense: int
+    experts: int
+
+
+def key_width(job: Job) -> int:
+    model = job.recipe.model
+    return model.hidden_size // model.heads * (model.kv_heads or model.heads)
+
+
+def layer_size(job: Job, layer: int) -> LayerSize:
+    model, moe = job.recipe.model, job.recipe.moe
+    H = model.hidden_size
+    norms = 2 * H + (2 * H // model.heads if model.qk_norm else 0)
+    attention, per_width = 2 * H * (H + key_width(job)), H * (3 if moe.gated else 2)
+    if not job.is_moe(layer):
+        return LayerSize(norms, attention, per_width * job.recipe.dense_width, 0, 0)
+    gates, experts = H * (moe.num_experts + moe.shared_gate), per_width * moe.expert_width * moe.num_experts
+    return LayerSize(norms, attention, per_width * moe.shared_width, gates, experts)
+
+
+def parameters(job: Job) -> dict[str, int]:
+    """`active` counts the embeddings whole, and K of each layer's experts."""
+    model, moe = job.recipe.model, job.recipe.moe
+    layers = [layer_size(job, layer) for layer in range(model.layers)]
+    embeddings = job.vocabulary * model.hidden_size * (1 if model.tie_embeddings else 2)
+    experts = sum(size.experts for size in layers)
+    other = model.hidden_size + sum(size.norms + size.attention + size.mlp + size.gates for size in layers)
+    return {
+        "total": embeddings + other + experts,
+        "active": embeddings + other + experts // moe.num_experts * moe.top_k,
+        "routed_experts": experts,
+        "embeddings": embeddings,
+    }
+
+
+def rank_parameters(job: Job, stage: int) -> RankParameters:
+    model, parallel = job.recipe.model, job.recipe.parallel
+    layers = [layer_size(job, layer) for chunk in job.chunks(stage) for layer in chunk]
+    first, last = stage == 0, stage == parallel.pipeline - 1
+    tables = int(first or last) if model.tie_embeddings else first + last  # Each end of a pipeline has a copy.
+    cut = tables * job.vocabulary * model.hidden_size + sum(size.attention + size.mlp for size in layers)
+    whole = last * model.hidden_size + sum(size.norms + size.gates for size in layers)
+    experts = sum(size.experts for size in layers) // (parallel.expert * parallel.expert_tensor)
+    return RankParameters(whole + cut // parallel.tensor, experts)
+
+
+def flops(job: Job) -> dict[str, int]:
+    """Of matrix products, with nothing dropped or recomputed. Causal attention counts half its scores."""
+    model, moe, train = job.recipe.model, job.recipe.moe, job.recipe.train
+    layers = [layer_size(job, layer) for layer in range(model.layers)]
+    experts = 2 * sum(size.experts for size in layers) // moe.num_experts * moe.top_k
+    scores = 2 * model.layers * model.hidden_size * model.sequence_length
+    dense = job.vocabulary * model.hidden_size + sum(size.attention + size.mlp + size.gates for size in layers)
+    forward = 2 * dense + experts + scores
+    step = 3 * forward * train.global_batch * model.sequence_length
+    return {
+        "forward_per_token": forward,
+        "routed_experts_per_token": experts,
+        "attention_scores_per_token": scores,
+        "training_per_token": 3 * forward,
+        "step": step,
+        "run": step * train.steps,
+    }

@@ -1,0 +1,63 @@
+"""The command's options. The plotting library loads once the runs have been read."""
+
+import argparse
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from moe_plugin import ConfigError
+from moe_plugin_recipes.report.run import read_runs
+from moe_plugin_recipes.report.verdict import judge
+
+MOST_RUNS = 10  # One for each colour that can be told apart.
+
+
+def add_report(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="draw what the routers of one or more runs did",
+        description="Write one offline page about the routing of finished, live or killed runs.",
+    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or one that a monitor wrote")
+    parser.add_argument("--output", metavar="FILE", help="(default: report.html in the first run's folder)")
+    parser.add_argument("--json", action="store_true", help="print the verdicts as one object, and nothing else")
+    parser.set_defaults(run=_report)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    if len(arguments.runs) > MOST_RUNS:
+        raise ConfigError(f"{len(arguments.runs)} runs are too many for one page; give at most {MOST_RUNS}.")
+    runs = read_runs(arguments.runs)
+    verdicts = [judge(run) for run in runs]
+    path = Path(arguments.output).expanduser() if arguments.output else runs[0].folder / "report.html"
+    if path.is_dir() or not os.access(path.parent, os.W_OK):  # Before the slow part.
+        raise ConfigError(f"{str(path)!r} cannot be written; name a file in a writable folder with --output.")
+    from moe_plugin_recipes.report.page import page
+
+    _write(path, page(runs, verdicts))
+    if arguments.json:
+        found = [{"name": run.name} | dataclasses.asdict(v) for run, v in zip(runs, verdicts, strict=True)]
+        print(json.dumps({"page": str(path), "runs": found}, indent=1, allow_nan=False))
+        return
+    for run, verdict in zip(runs, verdicts, strict=True):
+        print(_printable(f"{run.name}: {verdict.headline}"))
+    print(_printable(f"Wrote {path}"))
+
+
+def _write(path: Path, text: str) -> None:
+    """Under another name first, so that a browser that reloads never meets half a page."""
+    draft = path.parent / f".report-{os.getpid()}.partial"
+    try:
+        try:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"{str(path)!r} cannot be written: {error.strerror}. Name a file with --output.") from None
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)

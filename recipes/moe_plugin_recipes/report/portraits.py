@@ -1,0 +1,117 @@
+"""Charts of one run: heat maps, its traffic and its objective."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from moe_plugin.diagnostics.names import TERMS
+from moe_plugin_recipes.report import charts
+from moe_plugin_recipes.report.charts import GREY, Chart
+from moe_plugin_recipes.report.run import Run
+
+
+def admission(run: Run) -> list[Chart]:
+    if run.drops is None:
+        return []
+    figure, (experts, steps) = charts.grid(2, 2, _height(run))
+    image = charts.heat_map(experts, run.drops.by_layer_and_expert, "OrRd", vmin=0)
+    experts.set(title="Routes dropped, by layer and expert", xlabel="expert")
+    charts.whole_numbers(experts.xaxis)
+    charts.in_percent(figure.colorbar(image, ax=experts).ax.yaxis)
+    image = charts.heat_map(steps, run.curves["drop_rate"].T, "OrRd", vmin=0, extent=_extent(run, len(run.layers)))
+    charts.over_steps(steps, "Routes dropped, by layer and step", lines=False)
+    charts.in_percent(figure.colorbar(image, ax=steps).ax.yaxis)
+    for axes in (experts, steps):
+        charts.name_layers(axes, _names(run))
+    return [charts.finish(figure, "Where and when capacity dropped routes. Grey experts had no request.")]
+
+
+def bottlenecks(run: Run) -> list[Chart]:
+    figure, places = charts.grid(len(run.frames), min(3, len(run.frames)), _height(run) - 0.3, shared=True)
+    for axes, frame in zip(places, run.frames, strict=True):
+        image = charts.load_map(axes, frame.load)
+        axes.set_title(f"Steps {frame.first:,} to {frame.last:,}")
+    charts.name_layers(places[0], _names(run))
+    charts.whole_numbers(places[0].xaxis)
+    for axes in places[-3:]:
+        axes.set_xlabel("expert")
+        axes.tick_params(labelbottom=True)
+    charts.load_bar(figure, image, places)
+    return [charts.finish(figure, "Requested load by layer and expert, over time."), _hot_spots(run)]
+
+
+def _hot_spots(run: Run) -> Chart:
+    ranks = max(layer.ranks for layer in run.layers)
+    figure, places = charts.grid(2 + (ranks > 1), 2 + (ranks > 1), 2.8)
+    layers, experts = places[:2]
+    image = charts.heat_map(layers, run.curves["imbalance"].T, "YlOrRd", vmin=1, extent=_extent(run, len(run.layers)))
+    charts.over_steps(layers, "Max/mean, by layer", lines=False)
+    charts.name_layers(layers, _names(run))
+    figure.colorbar(image, ax=layers)
+    image = charts.load_map(experts, run.hottest_load.T, extent=_extent(run, run.hottest_load.shape[1]))
+    charts.over_steps(experts, f"Load in {charts.label(run.layers[run.hottest].name)}", lines=False)
+    experts.set_ylabel("expert")
+    charts.whole_numbers(experts.yaxis)
+    charts.load_bar(figure, image, [experts])
+    caption = "Which layers are uneven, and the experts of the one that ends worst."
+    if ranks == 1:
+        return charts.finish(figure, f"{caption} With one expert rank there is no traffic.")
+    # One layer's: a sum over layers would hide that each has another hot rank.
+    layer = int(np.nan_to_num(run.over("requested_rank_imbalance", run.late)).argmax())
+    size, traffic = run.layers[layer].ranks, places[2]
+    routes = run.traffic[layer, :size, :size]
+    image = charts.heat_map(traffic, routes / routes.mean(), "Purples", vmin=0)
+    traffic.set(title=f"Traffic in {charts.label(run.layers[layer].name)}", xlabel="destination", ylabel="source rank")
+    charts.whole_numbers(traffic.xaxis)
+    charts.whole_numbers(traffic.yaxis)
+    figure.colorbar(image, ax=traffic, format="{x:g}×")
+    caption += " Traffic is the last tenth's requests over their mean, in the layer with the hottest rank."
+    return charts.finish(figure, caption)
+
+
+def surrogate(run: Run) -> list[Chart]:
+    figure, (levels, changes, masses) = charts.grid(3, 3, 2.7)
+    terms = {"task loss": run.curves["loss"]}
+    for term in TERMS:
+        if np.isfinite(weighted := run.curves[f"weighted_{term}"]).any():
+            terms["z-loss" if term == "z" else f"{term} balance"] = np.nansum(weighted, 1)
+    if np.nansum(np.abs(run.curves["other_loss"])):
+        terms["other"] = run.curves["other_loss"]
+    colours = dict(zip(terms, ("#7a4fc9", "#12926b", *charts.COLOURS[3:]), strict=False))
+    terms, colours = terms | {"objective": np.sum(list(terms.values()), 0)}, colours | {"objective": "black"}
+    for name, values in terms.items():
+        if np.isfinite(values).any():
+            style = {"color": colours[name], "linewidth": 0.8 if name == "objective" else 1.4}
+            charts.line(levels, run.steps, values, label=name, **style)
+            since = slice(run.early[0], None)
+            charts.line(changes, run.steps[since], values[since] - np.nanmean(values[run.early]), **style)
+    if levels.lines:
+        levels.legend()
+    charts.over_steps(levels, "The objective and its terms")
+    charts.over_steps(changes, "Their change since the second tenth")
+    _hard_against_soft(masses, run)
+    caption = (
+        "Each term has its coefficient and is summed over layers. On the right is one dot an expert, in the last tenth "
+        "and the layer with the lowest balance loss: dots that slope downwards are gerrymandering."
+    )
+    return [charts.finish(figure, caption)]
+
+
+def _hard_against_soft(axes: Axes, run: Run) -> None:
+    layer = int(np.nan_to_num(run.over("centred_product", run.late), nan=np.inf).argmin())
+    axes.axhline(1, color="#aab1bb", linewidth=0.8)
+    axes.axvline(1, color="#aab1bb", linewidth=0.8)
+    axes.plot(run.late_load[layer], run.late_soft[layer], "o", color=GREY, markersize=3.5, alpha=0.7)
+    title = f"Score against load in {charts.label(run.layers[layer].name, 14)}"
+    axes.set(title=title, xlabel="routes over the mean, N·f", ylabel="score over the mean, N·P")
+
+
+def _names(run: Run) -> list[str]:
+    return [layer.name for layer in run.layers]
+
+
+def _height(run: Run) -> float:
+    return 2.0 if len(run.layers) <= 12 else 2.8
+
+
+def _extent(run: Run, rows: int) -> tuple[float, float, float, float]:
+    return run.first_step - 1, float(run.steps[-1]), rows - 0.5, -0.5

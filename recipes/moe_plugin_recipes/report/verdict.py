@@ -1,0 +1,220 @@
+"""A run's routing in words: its problems, and an answer to each of Section 10.9's three questions."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from moe_plugin_recipes.report.history import quietly
+from moe_plugin_recipes.report.run import Run
+
+FEWEST_INTERVALS = 5  # for a trend
+DROPPING = 0.01
+ANTI_ALIGNED = -0.02  # Table 20's healthy runs lie within 0.003 of zero, and its collapsed one at −0.12.
+RISE = 1.2
+ENOUGH_REQUESTS = 100  # for each expert, so that having none is not chance
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str  # as the alarm names it
+    title: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str  # healthy, attention or early
+    headline: str
+    problems: tuple[Problem, ...]
+    admitted: str
+    bottlenecks: str
+    balance: str
+    steps: tuple[int, int]
+    early: dict[str, float | None]  # `FIGURES` in the run's second tenth
+    late: dict[str, float | None]  # and in its last
+
+
+# Each is a mean over steps, and then the given function of the layers.
+FIGURES = {
+    "loss": np.nanmean,
+    "balance_loss": np.nanmean,
+    "imbalance": np.nanmax,
+    "requested_rank_imbalance": np.nanmax,
+    "drop_rate": np.nanmean,
+    "tokens_losing_any": np.nanmean,
+    "tokens_losing_all": np.nanmean,
+    "weight_removed": np.nanmean,
+    "starved_experts": np.nanmax,
+}
+_TITLES = {
+    "nonfinite_scores": "non-finite scores",
+    "gerrymandering": "Token Gerrymandering",
+    "dying_experts": "dying experts",
+    "sustained_drops": "sustained drops",
+    "oscillating_bias": "an oscillating bias",
+}
+
+
+def judge(run: Run) -> Verdict:
+    with quietly():
+        early, late = (
+            {name: float(across(run.over(name, points))) for name, across in FIGURES.items()}
+            for points in (run.early, run.late)
+        )
+        gamed = _gerrymandered(run)
+        problems = _alarms(run)
+        # The alarm sits out a warm-up, and can be silenced.
+        problems += [seen for seen in _observed(run, gamed) if seen.kind not in {known.kind for known in problems}]
+        answers = _admitted(run, late), _bottlenecks(run), _balance(run, early, late, gamed)
+    if problems:
+        status, headline = "attention", f"Needs attention: {_listed([problem.title for problem in problems])}."
+    elif run.intervals < FEWEST_INTERVALS or math.isnan(late["imbalance"]):
+        status, headline = "early", f"Too early to tell: no alarm so far, but only {run.steps[-1]:,} steps are logged."
+    else:
+        dropped = f"{_share(late['drop_rate'])} of routes are" if late["drop_rate"] > 0 else "no route is"
+        status = "healthy"
+        headline = (
+            f"Routing looks healthy: no alarm, {dropped} dropped, and the worst layer's busiest expert gets "
+            f"{late['imbalance']:.2f}× the mean load."
+        )
+    known = [{k: v if math.isfinite(v) else None for k, v in figures.items()} for figures in (early, late)]
+    return Verdict(status, headline, tuple(problems), *answers, (run.first_step, int(run.steps[-1])), *known)
+
+
+def _alarms(run: Run) -> list[Problem]:
+    problems = []
+    for kind in dict.fromkeys(alarm.kind for alarm in run.alarms):
+        alarms = [alarm for alarm in run.alarms if alarm.kind == kind]
+        first, last, layers = alarms[0], alarms[-1], len({alarm.layer for alarm in alarms})
+        evidence = f"The alarm fired at step {first.step:,} in {first.layer}. {first.evidence}"
+        if len(alarms) > 1:
+            evidence += f" It fired in {layers} of {len(run.layers)} layers, last at step {last.step:,}."
+        problems.append(Problem(kind, _TITLES.get(kind, kind.replace("_", " ")), evidence, first.advice))
+    return problems
+
+
+def _observed(run: Run, gamed: np.ndarray) -> list[Problem]:
+    found = []
+    if (broken := np.argwhere(run.curves["nonfinite_tokens"] > 0)).size:
+        evidence = f"{run.layers[broken[0, 1]].name} had NaN or infinite scores by step {run.steps[broken[0, 0]]:,}."
+        found.append(("nonfinite_scores", evidence, "Resume from before that with a lower learning rate or a z-loss."))
+    if gamed.any():
+        layer = int(np.where(gamed, run.over("centred_product", run.late), 0).argmin())
+        evidence = (
+            f"In {gamed.sum()} of {len(gamed)} layers the balance loss is below its balanced value of 1 while load "
+            f"concentrates. In {run.layers[layer].name} it is {run.over('balance_loss', run.late)[layer]:.3f}, with "
+            f"the busiest expert at {run.over('imbalance', run.late)[layer]:.2f}× the mean."
+        )
+        found.append(
+            ("gerrymandering", evidence, "Branch from an earlier checkpoint with a lower balance coefficient.")
+        )
+    if run.intervals >= FEWEST_INTERVALS:
+        if (dead := _dead(run)).any():
+            evidence = (
+                f"In the run's last tenth, {dead.sum()} of the experts got no request, {dead.max()} of them in "
+                f"{run.layers[dead.argmax()].name}."
+            )
+            found.append(("dying_experts", evidence, "Turn on the bias controller, or strengthen the balance loss."))
+        if (rates := np.nan_to_num(run.over("drop_rate", run.late))).max() > DROPPING:
+            evidence = f"{run.layers[rates.argmax()].name} dropped {_share(rates.max())} in the run's last tenth."
+            found.append(("sustained_drops", evidence, "Find a capacity factor that fits with moe-plugin plan RUN."))
+    return [Problem(kind, _TITLES[kind], evidence, advice) for kind, evidence, advice in found]
+
+
+def _gerrymandered(run: Run) -> np.ndarray:
+    """By layer: hard and soft load are opposed, and imbalance is high or has risen from its best."""
+    if run.intervals < FEWEST_INTERVALS:
+        return np.zeros(len(run.layers), bool)
+    best = np.fmin.reduce([run.over("imbalance", tenth) for tenth in run.tenths[1:]])
+    centred, imbalance = run.over("centred_product", run.late), run.over("imbalance", run.late)
+    drifted = (centred < ANTI_ALIGNED) & (imbalance > RISE * best)
+    # Where the alarm has spoken, the answer must not contradict it for want of a threshold.
+    named = {alarm.layer for alarm in run.alarms if alarm.kind == "gerrymandering"}
+    opposed = centred < np.where([layer.name in named for layer in run.layers], 0, 5 * ANTI_ALIGNED)
+    return drifted | (opposed & (imbalance > RISE))
+
+
+def _dead(run: Run) -> np.ndarray:
+    experts = np.array([layer.num_experts for layer in run.layers])
+    telling = run.late_requested.sum(1) >= ENOUGH_REQUESTS * experts
+    # The curve saw every interval, whereas the counts may come from only some.
+    throughout = run.curves["dead_experts"][run.late].min(0) > 0
+    return (run.late_load == 0).sum(1) * (telling & throughout)
+
+
+def _admitted(run: Run, late: dict[str, float]) -> str:
+    if run.drops is None:
+        limited = [layer for layer in run.layers if layer.policy != "dropless"]
+        if not limited:
+            return "Dispatch is dropless: every requested route ran."
+        fullest = np.nanmax(run.curves["buffer_use_worst"])
+        use = f" The fullest buffer reached {_share(fullest)}." if math.isfinite(fullest) else ""
+        return f"Capacity admitted every requested route.{use}"
+    drops, rates = run.drops, np.nanmean(run.curves["drop_rate"], 1)
+    text = (
+        f"Capacity dropped {_share(drops.rate)} of all routes: {_share(np.nanmax(rates))} at its worst, near step "
+        f"{run.steps[np.nanargmax(rates)]:,}, and {_share(late['drop_rate'])} in the last tenth."
+    )
+    if late["tokens_losing_any"] > 0:
+        text += (
+            f" There, {_share(late['tokens_losing_any'])} of tokens lost a route, {_share(late['tokens_losing_all'])} "
+            f"lost all, and {_share(late['weight_removed'])} of the mixture weight was removed."
+        )
+    if len(drops.by_source) > 1 and np.nansum(drops.by_source) > 0:
+        text += (
+            f" Source rank {np.nanargmax(drops.by_source)} lost the most, {_share(np.nanmax(drops.by_source))}, and "
+            f"rank {np.nanargmin(drops.by_source)} the least, {_share(np.nanmin(drops.by_source))}."
+        )
+    return text
+
+
+def _bottlenecks(run: Run) -> str:
+    load, batch = run.late_load[run.hottest], run.over("imbalance", run.late)[run.hottest]
+    if not (np.isfinite(load).any() and math.isfinite(batch)):
+        return "No load was measured in the run's last tenth."
+    text = (
+        f"In the last tenth, {run.layers[run.hottest].name} was the most uneven layer: a batch's busiest expert got "
+        f"{batch:.2f}× the mean. Over that whole time, its expert {np.nanargmax(load)} got {np.nanmax(load):.2f}× and "
+        f"expert {np.nanargmin(load)} got {np.nanmin(load):.2f}×."
+    )
+    ranks = np.nan_to_num(run.over("requested_rank_imbalance", run.late))
+    if (layer := run.layers[ranks.argmax()]).ranks > 1:
+        text += (
+            f" A dispatch's hottest rank was asked for {ranks.max():.2f}× the mean in {layer.name}, where rank "
+            f"{run.traffic[ranks.argmax()].sum(0).argmax()} was asked for the most."
+        )
+        experts, wait = (np.nansum(run.over(name, run.late)) for name in ("expert_ms", "wait_ms"))
+        if experts > 0 and wait > 0:
+            text += f" In a forward, ranks waited {wait:.3g} ms for each other, against {experts:.3g} ms in experts."
+    return text
+
+
+def _balance(run: Run, early: dict[str, float], late: dict[str, float], gamed: np.ndarray) -> str:
+    if run.intervals < FEWEST_INTERVALS or math.isnan(early["imbalance"] + late["imbalance"]):
+        return "Too few intervals are measured to show a trend."
+    change = late["imbalance"] / early["imbalance"]
+    if gamed.any():
+        answer = f"Only the surrogate: {gamed.sum()} of {len(gamed)} layers have a balance loss below 1 on uneven load."
+    elif change > RISE:
+        lower = late["balance_loss"] < early["balance_loss"]
+        answer = f"Balance got worse, {'although the balance loss fell' if lower else 'and the balance loss shows it'}."
+    else:
+        answer = "Balance itself improved." if change < 0.95 else "Balance held about steady."
+    text = (
+        f"{answer} From the second tenth to the last, the worst layer's imbalance went from {early['imbalance']:.2f} "
+        f"to {late['imbalance']:.2f}, and the mean balance loss from {early['balance_loss']:.3f} to "
+        f"{late['balance_loss']:.3f}."
+    )
+    if math.isfinite(early["loss"] + late["loss"]):
+        text += f" The task loss went from {early['loss']:.3f} to {late['loss']:.3f}."
+    return text
+
+
+def _share(value: float) -> str:
+    return f"{100 * value:.3g}%" if value >= 1e-6 or not value else "under 0.0001%"
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -1,0 +1,101 @@
+"""`plan RECIPE`. `integration/plan` compares it with real runs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from moe_plugin_recipes.cli import main
+from moe_plugin_recipes.loading import shipped_recipes
+from tests.recipes.report.records import write
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(arguments):
+        assert main(["plan", *arguments.split(), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        return found | {row["dispatcher"]: row for row in found["dispatchers"]}
+
+    return run
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_plans_without_data_and_writes_nothing(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["plan", name]) == 0
+    printed = capsys.readouterr().out
+    assert "Parameters" in printed and ("tokens are assumed" in printed) == (name == "olmo-cluster")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_budget_and_the_bytes_of_a_cluster(plan):
+    found = plan("olmo-cluster data.path=/nowhere data.vocab_size=100278 --ranks 512")
+    T, K, P, row = 2 * 4096, 4, 8, 2 * 2560
+    assert (found["layout"]["nodes"], found["layout"]["vocabulary"], found["notes"]) == (64, 100352, [])
+    assert found["capacity"]["budget"] == 1.25 * K * T and found["dispatcher"]["name"] == "rowwise"
+    assert found["rowwise"]["buffer_bytes"] == found["alltoall"]["worst_buffer_bytes"] == 1.25 * K * T * row
+    assert found["rowwise"]["peer_memory_bytes"] == 1.25 * K * T * (row + 4) + 4 * K * T
+    for name, rows in (("alltoall", K * T / P), ("rowwise", K * T / P), ("allgather", T)):
+        assert found[name]["link_bytes"] == pytest.approx(4 * rows * row, rel=0.01)
+        assert found[name]["rank_step_bytes"] == 31 * (P - 1) * found[name]["link_bytes"]
+        assert found[name]["off_node_step_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "remote"), [("parallel.expert=16", 8 / 15), ("parallel.expert=8 parallel.expert_tensor=2", 4 / 7)]
+)
+def test_an_expert_group_that_spans_nodes(plan, layout, remote):
+    found = plan(f"olmo-cluster {layout} --ranks 64")
+    assert found["dispatcher"]["name"] == "alltoall" and not found["rowwise"]["usable"]
+    assert found["alltoall"]["off_node_step_bytes"] == pytest.approx(remote * found["alltoall"]["rank_step_bytes"])
+
+
+def test_more_replicas_shard_only_the_optimizer(plan):
+    few, many = (plan(f"olmo-cluster train.global_batch=65536 --ranks {ranks}")["memory"][0] for ranks in (8, 32768))
+    assert few["optimizer"] == pytest.approx(4096 * many["optimizer"], rel=1e-4)
+    assert few["total"] - few["optimizer"] == many["total"] - many["optimizer"]
+
+
+def test_only_dropless_alltoall_grows_when_routing_collapses(plan):
+    found = plan("olmo-cluster moe.capacity.policy=dropless")
+    assert found["alltoall"]["worst_buffer_bytes"] == 8 * found["alltoall"]["buffer_bytes"]
+    assert found["memory"][0]["worst_total"] == found["alltoall"]["worst_memory_bytes"] > found["memory"][0]["total"]
+    assert found["rowwise"]["worst_memory_bytes"] == found["rowwise"]["memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("olmo-tinny", "Did you mean olmo-tiny?"),
+        ("olmo-tiny moe.topk=2", "Did you mean moe.top_k?"),
+        ("olmo-tiny parallel.expert=many", "must be a whole number"),
+        ("olmo-tiny parallel=3 --ranks 2", "parallel"),
+        ("olmo-tiny --ranks 0", "at least 1"),
+        ("olmo-tiny --ranks 12", "do not fill nodes of 8"),
+        ("olmo-tiny --target 0.1", "--target needs a run"),
+        ("olmo-tiny data.tokenizer=./nowhere", "set data.vocab_size"),
+        ("olmo-cluster parallel.expert=16 moe.dispatcher=rowwise", "needs the expert group on one node"),
+        (".", "holds no routing record"),
+        ("run", "sampled no dispatch yet"),
+        ("run moe.top_k=4", "plan from its recipe.yaml"),
+        ("run --factors nan", "finite and above 0"),
+        ("run --target 1", "below 1"),
+        ("run --policies rnak", "Did you mean rank?"),
+    ],
+)
+def test_bad_input_is_one_line(arguments, expected, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write("run", steps=[10])
+    assert main(["plan", *arguments.split()]) == 2
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert expected in line and not printed.out
+
+
+def test_bad_input_does_not_wait_for_torch_or_matplotlib():
+    calls = "main(['plan', 'olmo-tiny', 'moe.top_k=99']), main(['report', 'nowhere'])"
+    code = f"import sys; from moe_plugin_recipes.cli import main; {calls}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "moe_plugin_recipes.plan.job" in loaded and not {"torch", "matplotlib"} & set(loaded)
