@@ -140,7 +140,7 @@ def read_routing(folder: str | os.PathLike[str]) -> RoutingRecord:
 class RoutingWriter:
     """Appends to `folder`, after forgetting whatever it holds beyond `step`.
 
-    Earlier intervals of other layers or settings cannot share the arrays, and move to a folder `until-step-N` in it.
+    If the layers or their settings differ, or `step` is 0, the earlier files move to a folder `until-step-N` in it.
     """
 
     def __init__(self, folder: str | os.PathLike[str], layers: Sequence[Layer], step: int = 0) -> None:
@@ -149,8 +149,9 @@ class RoutingWriter:
         if (self.path / "header.json").exists():
             earlier = read_routing(self.path)
             same = earlier.layers == tuple(layers) and earlier.metric_names == METRICS
-            if last := self._cut(earlier, step):
-                if same:
+            # Starting from 0 may be a resume that forgot to say so, which must not erase the run's history.
+            if last := self._cut(earlier, step or 2**62):
+                if same and step:
                     return
                 self._set_aside(last)
         for name in self._files:

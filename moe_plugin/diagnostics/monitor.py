@@ -103,9 +103,9 @@ class Monitor:
             self.open(step - 1)
         if loss is not None:
             self.add_loss(loss)
-        self._step = step
-        interval = self.flush() if step % self.options.every == 0 else None
-        if (step + 1) % self.options.every == 0:
+        self._step, every = step, self.options.every
+        interval = self.flush() if step // every > self._logged // every else None  # A loop's count may skip.
+        if (step + 1) % every == 0:
             for probe in self._probes.values():
                 probe.stopwatch.armed = True
         return interval

@@ -38,6 +38,8 @@ class Shadow(Balancer):
 
     def __init__(self, router: Any, options: MoEConfig) -> None:
         config, groups = router.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group)
+        if isinstance(getattr(router.routing, "__self__", None), Shadow):
+            raise ConfigError(f"Layer {router.layer_number} already has a monitor; close that one, or use it alone.")
         if config.moe_expert_capacity_factor is not None and (
             config.moe_router_load_balancing_type in ("sinkhorn", "quantile_balancing")
             or option(config, "moe_num_hash_layers")

@@ -54,6 +54,9 @@ def test_a_resume_cuts_back_and_other_settings_start_anew(tmp_path):
     append(RoutingWriter(tmp_path, [Layer("a", 4, 2, ranks=4)], 31), 41)
     assert_holds(tmp_path, 41)
     assert_holds(tmp_path / "until-step-31", 10, 20, 31)
+    RoutingWriter(tmp_path, [Layer("a", 4, 2, ranks=4)])
+    assert_holds(tmp_path)
+    assert_holds(tmp_path / "until-step-41", 41)
 
 
 def test_a_failed_write_does_not_end_the_run(tmp_path, caplog):
