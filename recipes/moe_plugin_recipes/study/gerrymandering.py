@@ -116,8 +116,9 @@ def _training_text(settings: Gerrymandering, ends: dict[str, BySeed]) -> str:
     header = ["Held-out text", f"Step {settings.branch_step}", f"End, λ={settings.high}", f"End, λ={settings.low}"]
     rows = []
     for metric, label in _METRICS.items():
-        gap = differences(ends["high"][metric], ends["low"][metric])
-        rows.append([label, *(spread(end[metric], 4) for end in ends.values()), spread(gap, 4)])
+        # Each branch has an objective of its own, so theirs cannot be compared.
+        gap = "" if metric == "objective" else spread(differences(ends["high"][metric], ends["low"][metric]), 4)
+        rows.append([label, *(spread(end[metric], 4) for end in ends.values()), gap])
     return table([*header, "High − low"], rows)
 
 
