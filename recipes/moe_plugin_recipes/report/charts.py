@@ -7,13 +7,14 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
@@ -21,7 +22,7 @@ COLOURS = (
     *("#0b6fb8", "#d9590b", "#12926b", "#b0449a", "#c79a00"),
     *("#4aa8d8", "#7a4fc9", "#8c5a3c", "#c4273b", "#5b6470"),
 )
-LINES = ("-", "--", ":")
+LINES: tuple[Literal["-", "--", ":"], ...] = ("-", "--", ":")
 GREY = "#5b6470"
 WIDTH = 11.5  # inches
 _STYLE: dict[Any, Any] = {
@@ -32,6 +33,8 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "moe-plugin",
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",
+    "axes.axisbelow": True,
+    "axes.titley": 1.0,
     "axes.titleweight": "bold",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -41,7 +44,8 @@ _STYLE: dict[Any, Any] = {
     "xtick.color": GREY,
     "ytick.color": GREY,
     "grid.color": "#e7eaee",
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
+    "legend.framealpha": 0.7,
     "legend.fontsize": 8,
     "lines.linewidth": 1.4,
 }
@@ -61,13 +65,34 @@ def styled() -> Iterator[None]:
         yield
 
 
-def grid(panels: int, columns: int = 3, height: float = 2.5, shared: bool = False) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(panels / columns)
-    figure = Figure((WIDTH, rows * height), layout="constrained")
+def grid(
+    panels: int,
+    columns: int = 3,
+    height: float = 1.8,
+    *,
+    left: float = 0.7,
+    between: float = 0.7,
+    right: float = 0.2,
+    below: float = 0.8,
+    shared: bool = False,
+) -> tuple[Figure, list[Axes]]:
+    """A panel's `height` and the margins are in inches. They are fixed, since fitting them triples the drawing time."""
+    rows, top, bottom = math.ceil(panels / columns), 0.3, 0.5
+    whole, width = top + rows * height + (rows - 1) * below + bottom, WIDTH - left - right - (columns - 1) * between
+    figure = Figure((WIDTH, whole))
+    figure.subplots_adjust(
+        left / WIDTH, bottom / whole, 1 - right / WIDTH, 1 - top / whole, between * columns / width, below / height
+    )
     axes = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
     for spare in axes[panels:]:
         spare.remove()
     return figure, axes[:panels]
+
+
+def colour_bar(image: ScalarMappable, axes: Axes) -> Colorbar:
+    """In the margin to the right of `axes`."""
+    figure, box = axes.figure, axes.get_position()
+    return figure.colorbar(image, cax=figure.add_axes((box.x1 + 0.1 / WIDTH, box.y0, 0.11 / WIDTH, box.height)))
 
 
 def finish(figure: Figure, caption: str) -> Chart:
@@ -118,6 +143,5 @@ def load_map(axes: Axes, load: np.ndarray, **place: Any) -> ScalarMappable:
     return heat_map(axes, np.log2(np.maximum(load, 2**-4)), "RdBu_r", vmin=-3, vmax=3, **place)
 
 
-def load_bar(figure: Figure, image: ScalarMappable, axes: Sequence[Axes]) -> None:
-    bar = figure.colorbar(image, ax=axes, aspect=25, pad=0.015)
-    bar.set_ticks(list(range(-3, 4)), labels=["≤⅛×", "¼×", "½×", "mean", "2×", "4×", "≥8×"])
+def load_bar(image: ScalarMappable, axes: Axes) -> None:
+    colour_bar(image, axes).set_ticks(list(range(-3, 4)), labels=["≤⅛×", "¼×", "½×", "mean", "2×", "4×", "≥8×"])

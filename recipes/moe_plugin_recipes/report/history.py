@@ -52,7 +52,8 @@ class History:
 
     def rows(self, name: str, intervals: Sequence[int] | np.ndarray, layer: int | None = None) -> np.ndarray:
         """`intervals` ascend. `metrics` come in the order of `METRICS`, whichever a file has."""
-        pieces, start, intervals = [], 0, np.asarray(intervals, np.int64)
+        pieces: list[np.ndarray] = []
+        start, intervals = 0, np.asarray(intervals, np.int64)
         for record, count in self.parts:
             own = intervals[(intervals >= start) & (intervals < start + count)] - start
             start += count

@@ -135,12 +135,12 @@ def _panels(
     if not shown:
         return []
     count = len(shown) + (first is not None)
-    figure, places = charts.grid(count, 2 if count in (2, 4) else 3)
+    figure, places = charts.grid(count, 2 if count in (2, 4) else 3, left=0.8)
     if first is not None:
         first(places.pop(0), runs)
     for axes, panel in zip(places, shown, strict=True):
-        if panel.reference is not None:
-            axes.axhline(panel.reference, color="#aab1bb", linewidth=0.8)
+        if panel.reference is not None or panel.percent:
+            axes.axhline(panel.reference or 0, color="#aab1bb", linewidth=0.8)
         keys = []
         for curve, style in zip(panel.curves, LINES, strict=False):
             series = [curve.of(run) for run in runs]
@@ -153,7 +153,6 @@ def _panels(
             axes.legend(handles=keys)
         charts.over_steps(axes, panel.title)
         if panel.percent:
-            axes.set_ylim(bottom=0)
             charts.in_percent(axes.yaxis)
     return [charts.finish(figure, caption)]
 
@@ -176,7 +175,7 @@ def _loss_against_imbalance(axes: Axes, runs: Sequence[Run]) -> None:
 def _drop_shares(runs: Sequence[Run]) -> list[Chart]:
     if not any(run.drops for run in runs):
         return []
-    figure, (experts, sources, places) = charts.grid(3)
+    figure, (experts, sources, places) = charts.grid(3, left=0.8)
     for run, colour in zip(runs, COLOURS, strict=False):
         if run.drops:
             for axes, rates in ((experts, run.drops.by_expert), (sources, run.drops.by_source)):
@@ -190,7 +189,7 @@ def _drop_shares(runs: Sequence[Run]) -> list[Chart]:
     charts.whole_numbers(sources.xaxis)
     charts.in_percent(places.xaxis)
     for axes in (experts, sources, places):
-        axes.set_ylim(bottom=0)
+        axes.axhline(0, color="#aab1bb", linewidth=0.8)
         axes.grid(True)
         charts.in_percent(axes.yaxis)
     return [charts.finish(figure, "The share of each one's requests that was dropped, over all layers and steps.")]

@@ -12,46 +12,48 @@ from moe_plugin_recipes.report.run import Run
 def admission(run: Run) -> list[Chart]:
     if run.drops is None:
         return []
-    figure, (experts, steps) = charts.grid(2, 2, _height(run))
+    figure, (experts, steps) = charts.grid(2, 2, _height(run), left=_margin(run), between=1.1, right=0.9)
     image = charts.heat_map(experts, run.drops.by_layer_and_expert, "OrRd", vmin=0)
     experts.set(title="Routes dropped, by layer and expert", xlabel="expert")
     charts.whole_numbers(experts.xaxis)
-    charts.in_percent(figure.colorbar(image, ax=experts).ax.yaxis)
+    charts.in_percent(charts.colour_bar(image, experts).ax.yaxis)
     image = charts.heat_map(steps, run.curves["drop_rate"].T, "OrRd", vmin=0, extent=_extent(run, len(run.layers)))
     charts.over_steps(steps, "Routes dropped, by layer and step", lines=False)
-    charts.in_percent(figure.colorbar(image, ax=steps).ax.yaxis)
-    for axes in (experts, steps):
-        charts.name_layers(axes, _names(run))
+    charts.in_percent(charts.colour_bar(image, steps).ax.yaxis)
+    charts.name_layers(experts, _names(run))
+    steps.set_yticks(experts.get_yticks(), [])
     return [charts.finish(figure, "Where and when capacity dropped routes. Grey experts had no request.")]
 
 
 def bottlenecks(run: Run) -> list[Chart]:
-    figure, places = charts.grid(len(run.frames), min(3, len(run.frames)), _height(run) - 0.3, shared=True)
+    columns = len(run.frames) // 2 if len(run.frames) in (4, 6) else len(run.frames)
+    figure, places = charts.grid(
+        len(run.frames), columns, _height(run), left=_margin(run), between=0.15, right=0.8, below=0.4, shared=True
+    )
     for axes, frame in zip(places, run.frames, strict=True):
         image = charts.load_map(axes, frame.load)
         axes.set_title(f"Steps {frame.first:,} to {frame.last:,}")
     charts.name_layers(places[0], _names(run))
     charts.whole_numbers(places[0].xaxis)
-    for axes in places[-3:]:
+    for axes in places[-columns:]:
         axes.set_xlabel("expert")
-        axes.tick_params(labelbottom=True)
-    charts.load_bar(figure, image, places)
+    charts.load_bar(image, places[-1])
     return [charts.finish(figure, "Requested load by layer and expert, over time."), _hot_spots(run)]
 
 
 def _hot_spots(run: Run) -> Chart:
     ranks = max(layer.ranks for layer in run.layers)
-    figure, places = charts.grid(2 + (ranks > 1), 2 + (ranks > 1), 2.8)
+    figure, places = charts.grid(2 + (ranks > 1), 2 + (ranks > 1), 2.1, left=_margin(run), between=1.3, right=0.8)
     layers, experts = places[:2]
     image = charts.heat_map(layers, run.curves["imbalance"].T, "YlOrRd", vmin=1, extent=_extent(run, len(run.layers)))
     charts.over_steps(layers, "Max/mean, by layer", lines=False)
     charts.name_layers(layers, _names(run))
-    figure.colorbar(image, ax=layers)
+    charts.colour_bar(image, layers)
     image = charts.load_map(experts, run.hottest_load.T, extent=_extent(run, run.hottest_load.shape[1]))
     charts.over_steps(experts, f"Load in {charts.label(run.layers[run.hottest].name)}", lines=False)
     experts.set_ylabel("expert")
     charts.whole_numbers(experts.yaxis)
-    charts.load_bar(figure, image, [experts])
+    charts.load_bar(image, experts)
     caption = "Which layers are uneven, and the experts of the one that ends worst."
     if ranks == 1:
         return charts.finish(figure, f"{caption} With one expert rank there is no traffic.")
@@ -59,17 +61,17 @@ def _hot_spots(run: Run) -> Chart:
     layer = int(np.nan_to_num(run.over("requested_rank_imbalance", run.late)).argmax())
     size, traffic = run.layers[layer].ranks, places[2]
     routes = run.traffic[layer, :size, :size]
-    image = charts.heat_map(traffic, routes / routes.mean(), "Purples", vmin=0)
+    image = charts.heat_map(traffic, routes / routes.mean(), "RdBu_r", vmin=0, vmax=2)
     traffic.set(title=f"Traffic in {charts.label(run.layers[layer].name)}", xlabel="destination", ylabel="source rank")
     charts.whole_numbers(traffic.xaxis)
     charts.whole_numbers(traffic.yaxis)
-    figure.colorbar(image, ax=traffic, format="{x:g}×")
+    charts.colour_bar(image, traffic).set_ticks([0, 0.5, 1, 1.5, 2], labels=["0", "½×", "mean", "1½×", "≥2×"])
     caption += " Traffic is the last tenth's requests over their mean, in the layer with the hottest rank."
     return charts.finish(figure, caption)
 
 
 def surrogate(run: Run) -> list[Chart]:
-    figure, (levels, changes, masses) = charts.grid(3, 3, 2.7)
+    figure, (levels, changes, masses) = charts.grid(3, 3, 2.0, between=0.85)
     terms = {"task loss": run.curves["loss"]}
     for term in TERMS:
         if np.isfinite(weighted := run.curves[f"weighted_{term}"]).any():
@@ -91,7 +93,7 @@ def surrogate(run: Run) -> list[Chart]:
     _hard_against_soft(masses, run)
     caption = (
         "Each term has its coefficient and is summed over layers. On the right is one dot an expert, in the last tenth "
-        "and the layer with the lowest balance loss: dots that slope downwards are gerrymandering."
+        "and the layer with the lowest balance loss: a downward slope means that score and load are opposed."
     )
     return [charts.finish(figure, caption)]
 
@@ -110,7 +112,12 @@ def _names(run: Run) -> list[str]:
 
 
 def _height(run: Run) -> float:
-    return 2.0 if len(run.layers) <= 12 else 2.8
+    return 1.3 if len(run.layers) <= 12 else 2.2
+
+
+def _margin(run: Run) -> float:
+    """Room for the layers' names."""
+    return max(0.7, 0.2 + 0.075 * max(len(charts.label(name)) for name in _names(run)))
 
 
 def _extent(run: Run, rows: int) -> tuple[float, float, float, float]:

@@ -1,7 +1,9 @@
 """A run's routing in words: its problems, and an answer to each of Section 10.9's three questions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +39,7 @@ class Verdict:
 
 
 # Each is a mean over steps, and then the given function of the layers.
-FIGURES = {
+FIGURES: dict[str, Callable[[np.ndarray], Any]] = {
     "loss": np.nanmean,
     "balance_loss": np.nanmean,
     "imbalance": np.nanmax,
@@ -200,8 +202,12 @@ def _balance(run: Run, early: dict[str, float], late: dict[str, float], gamed: n
     elif change > RISE:
         lower = late["balance_loss"] < early["balance_loss"]
         answer = f"Balance got worse, {'although the balance loss fell' if lower else 'and the balance loss shows it'}."
+    elif change < 0.95:
+        answer = "Balance itself improved."
+    elif late["balance_loss"] > RISE:
+        answer = "Neither: load stayed uneven, and the balance loss shows it."
     else:
-        answer = "Balance itself improved." if change < 0.95 else "Balance held about steady."
+        answer = "Balance held about steady."
     text = (
         f"{answer} From the second tenth to the last, the worst layer's imbalance went from {early['imbalance']:.2f} "
         f"to {late['imbalance']:.2f}, and the mean balance loss from {early['balance_loss']:.3f} to "

@@ -67,6 +67,17 @@ def test_the_replay_equals_the_policy(tmp_path, plan, policy, order):
     assert found["logged"]["differing_dispatches"] == 0 and found["logged"]["drop_rate"] == own["drop_rate"]
 
 
+def test_a_stock_run_is_replayed_with_megatrons_own_limit(tmp_path, plan):
+    from megatron.core.transformer.moe.moe_utils import apply_router_token_dropping
+
+    scores = torch.rand(2, 50, 8, generator=torch.Generator().manual_seed(0)) + torch.linspace(0, 1, 8)
+    chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(2, scores.topk(2).indices, True)
+    kept = [apply_router_token_dropping(s * c, c, 2, 1.1)[1].sum(0) for s, c in zip(scores, chosen, strict=True)]
+    counts = [chosen.sum(1).numpy()], [torch.stack(kept).numpy()]
+    found = plan(record(tmp_path, *counts, policy="megatron", factor=1.1))
+    assert found["logged"]["differing_dispatches"] == 0 and found["megatron", "tail", 1.1]["dropped"] > 0
+
+
 def test_a_replay_that_differs_says_so(tmp_path, capsys):
     assert main(["plan", str(record(tmp_path, [FIGURE_41], policy="expert", factor=1.0, max_tokens=3))]) == 0
     assert "gives 16.7%: 1 DIFFER" in capsys.readouterr().out

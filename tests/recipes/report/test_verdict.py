@@ -36,6 +36,10 @@ def test_imbalance_that_the_loss_shows_is_not_gerrymandering(tmp_path):
     assert not found.problems and found.balance.startswith("Balance got worse, and")
 
 
+def test_a_lasting_collapse_is_not_called_steady_balance(tmp_path):
+    assert verdict(tmp_path, lambda _: {"imbalance": 4, "centred_product": 1.2}).balance.startswith("Neither")
+
+
 @pytest.mark.parametrize(("until", "kinds"), [(50, []), (200, ["dying_experts", "sustained_drops"])])
 def test_only_what_lasts_is_a_problem(tmp_path, until, kinds):
     bad = {"drop_rate": 0.08, "dropped": 80, "dead_experts": 1, "requested": [0] + [1000] * 7}
