@@ -1,6 +1,7 @@
 """Several kinds of real text, as bytes. Nothing here imports PyTorch."""
 
 import importlib.util
+import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,10 +41,12 @@ def _installed() -> dict[str, bytes]:
     spec = importlib.util.find_spec("torch")
     assert spec is not None and spec.origin is not None
     packages = Path(spec.origin).parents[1]
+    # Slimmed installations drop PyTorch's headers; Python's own then stand in.
+    headers = list(packages.glob("torch/include/c10/**/*.h")) or Path(sysconfig.get_path("include")).rglob("*.h")
     return {
         "English": "\n".join(dict.fromkeys(topics.values())).encode(),
         "Python": _read(find_sources([None], Path())[0].texts),
-        "C++": _read(sorted(packages.glob("torch/include/c10/**/*.h"))),
+        "C++": _read(sorted(headers)),
         "YAML": _read(packages.glob("torchgen/packaged/ATen/native/native_functions.yaml")),
     }
 

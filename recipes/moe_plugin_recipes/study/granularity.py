@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor
 from tqdm import trange
@@ -47,7 +48,7 @@ def run(settings: Granularity, domains: Sequence[Domain]) -> Result:
     arms = {arm: by_seed(found) for arm, found in runs.items()}
     for metrics in arms.values():
         metrics["loss_minus_coarse"] = differences(metrics["loss"], arms["coarse"]["loss"])
-    sizes = {arm: _sizes(trainer.model.moe[0]) for arm, trainer in trainers.items()}
+    sizes = {arm: _sizes(cast(MoE, trainer.model.moe[0])) for arm, trainer in trainers.items()}
     chance = {arm: config.top_k / config.num_experts for arm, config in configs.items()}
     shapes = ([arm, *(f"{sizes[arm][key]:,}" for key in _SIZES)] for arm in arms)
     rows = ([arm, *(spread(arms[arm][metric]) for metric in _METRICS), f"{chance[arm]:.3f}"] for arm in arms)

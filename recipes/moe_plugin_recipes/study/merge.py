@@ -12,7 +12,7 @@ from moe_plugin_recipes.study.results import BySeed, Result, by_seed, spread, su
 from moe_plugin_recipes.study.settings import Merge
 
 # Figure 70, in the order of RULES. It is only ever shown beside the measurements.
-PUBLISHED = {
+PUBLISHED: dict[str, tuple[float, ...]] = {
     "output_rms": (1.016, 0.411, 0.205, 0.216),
     "input_grad_rms": (1.016, 0.410, 0.205, 0.216),
     "input_grad_rms_with_router": (1.054, 0.417, 0.208, 0.225),

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ class Trial:
         """No wider than `hidden_size`, with the variance of the logits and of the pre-activations kept."""
         factor = max(1, self.config.hidden_size / hidden_size)
         widths = {key: getattr(self.config, key) for key in ("hidden_size", "expert_width", "shared_width")}
-        narrow = {key: max(1, round(width / factor)) for key, width in widths.items() if width}
+        narrow: dict[str, Any] = {key: max(1, round(width / factor)) for key, width in widths.items() if width}
         return Trial(dataclasses.replace(self.config, **narrow), self.init_std * factor**0.5, tokens)
 
     def floats(self, experts: int) -> int:
