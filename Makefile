@@ -5,13 +5,19 @@ VENV ?= .venv
 RECIPE ?= olmo-tiny
 BIN := $(VENV)/bin
 
-.PHONY: train bench test lint
+.PHONY: train bench alarm-rates monitor-cost test lint
 
 train: $(VENV)/.installed
 	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/moe-plugin bench $(ARGS)
+
+alarm-rates: $(VENV)/.installed
+	$(BIN)/python -m integration.diagnostics.alarm_rates
+
+monitor-cost: $(VENV)/.installed
+	$(BIN)/python -m integration.diagnostics.cost $(ARGS)
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest --numprocesses=2 $(TESTS)

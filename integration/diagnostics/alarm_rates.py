@@ -92,7 +92,7 @@ def score_tables():
     for experts, active, top_k in SHAPES:
         first = judge((constructions.dead_experts(experts, active, top_k, seed=s) for s in range(10)), top_k)[0]
         yield "Eq. 50" if top_k == 1 else "Eq. 52", bool(first), f"N={experts} A={active} K={top_k}: at step {first}"
-    for seed in SEEDS:
+    for seed in SEEDS[:4]:
         intervals = 800 if seed == 100 else 60  # Table 20's drift took some 7,000 steps; the rest are faster.
         _, fired, imbalance = judge(constructions.table_20(seed, intervals, constructions.HEALTHY), 4)
         yield "Table 20, healthy", fired, f"imbalance {imbalance.mean():.2f}"

@@ -23,6 +23,7 @@ from moe_plugin.diagnostics import read_routing
 from moe_plugin.diagnostics.names import TERMS
 from moe_plugin.megatron import RoutingWatch, with_prepass
 from moe_plugin.megatron.router import PluginRouter
+from moe_plugin.megatron.versions import MOE_SEES_PACKING
 from moe_plugin.track import in_backward
 from tests import oracle
 from tests.diagnostics import reference
@@ -122,8 +123,10 @@ def one_case(folder, layout, scope, kind, settings):
     for chunk in chunks:
         watch.attach(chunk)
     model, unwatched, losses = distributed(chunks), distributed(twins), defaultdict(list)
+    # In the versions whose MoE layer sees no packing, stock's bias fails on a padding mask.
+    padded = bool(kind) or (score == "sigmoid" and MOE_SEES_PACKING)
     for step in range(1, STEPS + 1):
-        batch = make_batch(MICROBATCHES, padded=not layout.get("tensor") or bool(kind), prompts=True, seed=step)
+        batch = make_batch(MICROBATCHES, padded=padded, prompts=True, seed=step)
         for routes in raw.values():
             routes.batch = batch
         counting = Collectives() if kind and step == 2 else None
