@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class Observer(Protocol):
-    step_mass: Tensor  # [N] or [0] fp64: summed over ranks by the reduction that ends a step
+    @property
+    def step_mass(self) -> Tensor:
+        """`[N]` or `[0]` fp64, to be summed over ranks by the reduction that ends a step."""
 
     def requested(self, microbatch: "Microbatch", scores: Tensor, weights: Tensor, earlier: Tensor) -> None:
         """In a microbatch's backward, before its losses. `earlier [N]` is as in `Microbatch.share`."""

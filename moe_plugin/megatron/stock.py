@@ -36,6 +36,8 @@ def stock_options(config: TransformerConfig) -> MoEConfig:
 class Shadow(Balancer):
     """Counts beside a stock router, outside the model. Megatron applies the losses and moves the bias."""
 
+    _router: Any
+
     def __init__(self, router: Any, options: MoEConfig) -> None:
         config, groups = router.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group)
         if isinstance(getattr(router.routing, "__self__", None), Shadow):
@@ -62,7 +64,7 @@ class Shadow(Balancer):
 
     def follow(self) -> None:
         """Take the router's device and its bias."""
-        router: Any = self._router
+        router = self._router
         self.to(router.weight.device)
         if router.expert_bias is not None:
             self.bias.copy_(router.expert_bias)
