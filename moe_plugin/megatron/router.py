@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import apply_random_logits, apply_router_token_dropping
 from torch import Tensor, nn
 
+from moe_plugin.balance import Documents
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
@@ -76,35 +77,39 @@ class PluginRouter(Router):
         config = self.config
         if self.training:
             self.loop.join(self.balancer)
-        if config.moe_input_jitter_eps is not None:
-            hidden = hidden * torch.empty_like(hidden).uniform_(
-                1 - config.moe_input_jitter_eps, 1 + config.moe_input_jitter_eps
-            )
-        if getattr(packed_seq_params, "local_cp_size", None) and {"instance", "microbatch"} & set(
-            self.balancer.coefficients
-        ):
-            raise ConfigError(
-                "The instance and microbatch scopes need fixed context groups; turn dynamic context parallelism off."
-            )
+        if (jitter := config.moe_input_jitter_eps) is not None:
+            hidden = hidden * torch.empty_like(hidden).uniform_(1 - jitter, 1 + jitter)
         tensor_rank = self.tp_group.rank() if config.sequence_parallel else 0
-        documents = None
-        if "instance" in self.balancer.coefficients:
-            packing, context = packed_seq_params or self._relayed_packing(), self.cp_group
-            if has_contiguous_context(config):
-                runs = self.tp_group.size() if config.sequence_parallel else 1
-                documents = documents_of(hidden, packing, context.rank() * runs + tensor_rank, 1)
-            else:
-                documents = documents_of(hidden, packing, tensor_rank, context.size())
+        documents = self._documents(hidden, packed_seq_params, tensor_rank)
         padding = None if padding_mask is None else self._own_padding(padding_mask, hidden, tensor_rank)
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
         if self.options.dispatcher == "megatron":
-            return self._dense(routes)
+            weights, kept = self._dense(routes)
+            if self.balancer.observer:
+                lost = None if config.moe_expert_capacity_factor is None else lost_routes(routes.experts, kept)
+                self.balancer.observer.admitted(routes, lost, hidden.shape[:-1], None)
+            return weights, kept
         return routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
 
     def logits(self, x: Tensor) -> Tensor:
         logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
         logits = logits if self.bias is None else logits + self.bias
         return apply_random_logits(logits) if self.config.moe_router_force_load_balancing else logits
+
+    def _documents(self, hidden: Tensor, packing: PackedSeqParams | None, tensor_rank: int) -> Documents | None:
+        """Only the instance scope needs them."""
+        scopes, context = self.balancer.coefficients.keys(), self.cp_group
+        if getattr(packing, "local_cp_size", None) and scopes & {"instance", "microbatch"}:
+            raise ConfigError(
+                "The instance and microbatch scopes need fixed context groups; turn dynamic context parallelism off."
+            )
+        if "instance" not in scopes:
+            return None
+        packing = packing or self._relayed_packing()
+        if has_contiguous_context(self.config):
+            runs = self.tp_group.size() if self.config.sequence_parallel else 1
+            return documents_of(hidden, packing, context.rank() * runs + tensor_rank, 1)
+        return documents_of(hidden, packing, tensor_rank, context.size())
 
     def _relayed_packing(self) -> PackedSeqParams | None:
         packing = self.relay.packing if self.relay else None
@@ -152,6 +157,11 @@ class PluginRouter(Router):
         )
         self.balancer.count_drops(weights, (chosen & ~kept).sum(0))
         return weights, kept
+
+
+def lost_routes(experts: Tensor, kept: Tensor) -> Tensor:
+    """Which of the requested `experts [T,K]` are missing from Megatron's map `kept [T,N]`."""
+    return (experts >= 0) & ~kept.gather(1, experts.clamp(min=0))
 
 
 def parameter_device(config: TransformerConfig) -> torch.device:

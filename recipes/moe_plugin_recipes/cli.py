@@ -17,6 +17,9 @@ from moe_plugin import ConfigError, MoEConfig
 from moe_plugin_recipes.bench import add_bench
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
+from moe_plugin_recipes.plan import add_plan
+from moe_plugin_recipes.report import add_report
+from moe_plugin_recipes.study import command as study
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.set_defaults(run=_train)
     add_bench(commands)
+    add_report(commands)
+    add_plan(commands)
+    study.add_arguments(commands.add_parser("study", help="run a small experiment on the layer"))
     return parser
 
 

@@ -62,6 +62,8 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
             # Lightning leaves with status 0 on SIGTERM, which a scheduler would take for a finished run.
             say(f"Stopped after step {trainer.global_step}. The same command resumes from the last checkpoint.")
             raise SystemExit(128 + (signal.SIGTERM if isinstance(stop, SIGTERMException) else signal.SIGINT)) from None
+    if trainer.global_step < recipe.train.steps and record.monitor and record.monitor.findings:
+        say(f"A routing alarm stopped the run after step {trainer.global_step}, which was saved.")
     if "val_loss" in record.last and trainer.is_global_zero:
         entropy = corpus.unigram_entropy(recipe.train.validation_batches * recipe.train.global_batch)
         say(f"Held-out loss: {record.last['val_loss']:.3f} nats. That text's unigram entropy: {entropy:.3f} nats.")
@@ -93,7 +95,11 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
         limit_val_batches=train.validation_batches,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
-        callbacks=[record, *([StepProgress()] if recipe.log.progress else [])],
+        callbacks=[
+            *([record.monitor] if record.monitor else []),
+            record,
+            *([StepProgress()] if recipe.log.progress else []),
+        ],
         logger=build_loggers(recipe.log, folder.path) or False,
         log_every_n_steps=min(recipe.log.every, train.steps),
         default_root_dir=folder.path,
