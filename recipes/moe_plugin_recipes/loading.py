@@ -28,9 +28,9 @@ def shipped_recipes() -> list[str]:
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Without a `run_dir`, each distinct command gets a folder of its own under `runs/`, and so resumes itself."""
     try:
-        tree = _parse(name)
+        tree = parse_recipe(name)
         for override in overrides:
-            _override(tree, override)
+            apply_override(tree, override)
         values = typing.cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise ConfigError(
@@ -58,7 +58,7 @@ def recipe_yaml(recipe: Recipe) -> str:
     return OmegaConf.to_yaml(json.loads(escaped))
 
 
-def _parse(name: str) -> DictConfig:
+def parse_recipe(name: str) -> DictConfig:
     try:
         if name.lower() in shipped_recipes():
             text = (_SHIPPED / f"{name.lower()}.yaml").read_text(encoding="utf-8")
@@ -83,7 +83,7 @@ def _parse(name: str) -> DictConfig:
     return tree
 
 
-def _override(tree: DictConfig, override: str) -> None:
+def apply_override(tree: DictConfig, override: str) -> None:
     key, equals, text = override.partition("=")
     if not (equals and key and text):
         raise ConfigError(f"{override!r} is not an override; write key=value, such as train.steps=100.")

@@ -12,6 +12,7 @@ from moe_plugin.options import Options
 from moe_plugin_recipes.data import DataConfig
 
 RECIPE_VERSION = 1
+VOCABULARY_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -232,6 +233,13 @@ class Recipe(Options):
         _require_multiple("train.global_batch", train.global_batch, shares)
         if moe.dispatcher == "local" and p.expert > 1:
             raise ConfigError(f"moe.dispatcher=local needs parallel.expert=1, not {p.expert}; set moe.dispatcher=auto.")
+
+    def padded_vocabulary(self, size: int) -> int:
+        """The embedding's rows. They are the same in every layout, since the spare ones take part in the softmax."""
+        rows = -(-size // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        if rows % self.parallel.tensor:
+            raise ConfigError(f"parallel.tensor={self.parallel.tensor} must divide the padded vocabulary of {rows}.")
+        return rows
 
     @property
     def tokens_per_rank(self) -> int:

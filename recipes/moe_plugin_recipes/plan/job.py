@@ -15,7 +15,6 @@ from moe_plugin_recipes.recipe import Recipe
 
 ASSUMED_VOCABULARY = 2**17
 USUAL_NODE = 8
-VOCABULARY_MULTIPLE = 128  # As in training, whose module imports Megatron.
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,13 @@ class Job:
 
 
 def load_job(name: str, overrides: Sequence[str] = (), ranks: int | None = None) -> Job:
-    tree = loading._parse(name)
+    tree = loading.parse_recipe(name)
     settled: list[str] = []
     notes: list[str] = []
     unnamed_tokenizer = False
     with contextlib.suppress(OmegaConfBaseException):  # `load_recipe` words these below.
         for override in overrides:
-            loading._override(tree, override)
+            loading.apply_override(tree, override)
         if isinstance(tree.get("parallel"), DictConfig | None):
             settled, notes = _settle_ranks(tree, ranks)
         if isinstance(data := tree.get("data"), DictConfig):
@@ -76,12 +75,7 @@ def load_job(name: str, overrides: Sequence[str] = (), ranks: int | None = None)
         notes.append(f"The recipe names no tokenizer, so {vocabulary:,} tokens are assumed; set data.vocab_size.")
     else:
         vocabulary = _tokenizer_size(recipe.data.tokenizer)
-    vocabulary = -(-vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
-    if vocabulary % recipe.parallel.tensor:
-        raise ConfigError(
-            f"parallel.tensor={recipe.parallel.tensor} must divide the padded vocabulary of {vocabulary}."
-        )
-    return Job(recipe, vocabulary, tuple(notes))
+    return Job(recipe, recipe.padded_vocabulary(vocabulary), tuple(notes))
 
 
 def _settle_ranks(tree: DictConfig, ranks: int | None) -> tuple[list[str], list[str]]:

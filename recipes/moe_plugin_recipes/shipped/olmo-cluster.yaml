@@ -26,7 +26,7 @@ data:
 train:
   steps: 100000
   global_batch: 1024
-  micro_batch: 2
+  micro_batch: 1
   precision: bf16
   lr: 3.0e-4
   warmup_fraction: 0.02

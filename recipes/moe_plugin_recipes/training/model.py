@@ -20,8 +20,6 @@ from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.blocks import CausalAttention, RMSNorm
 from moe_plugin_recipes.training.initialize import initialize
 
-# The embedding is padded alike in every layout, since its spare rows take part in the softmax.
-VOCABULARY_MULTIPLE = 128
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FUNCTIONS = {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu, "squared_relu": squared_relu}
 _RECOMPUTE: dict[str, dict[str, Any]] = {
@@ -34,11 +32,7 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 
 def gpt_module(recipe: Recipe, vocab_size: int, on_gpu: bool) -> GPTModule:
     train, engine = recipe.train, _uses_transformer_engine(recipe, on_gpu)
-    vocab_size = -(-vocab_size // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
-    if vocab_size % recipe.parallel.tensor:
-        raise ConfigError(
-            f"parallel.tensor={recipe.parallel.tensor} must divide the padded vocabulary of {vocab_size}."
-        )
+    vocab_size = recipe.padded_vocabulary(vocab_size)
     config = megatron_config(recipe, on_gpu, engine)
     optimizer = OptimizerConfig(
         lr=train.lr,

@@ -31,7 +31,7 @@ def test_every_shipped_recipe_plans_without_data_and_writes_nothing(name, tmp_pa
 
 
 def test_the_budget_and_the_bytes_of_a_cluster(plan):
-    found = plan("olmo-cluster data.path=/nowhere data.vocab_size=100278 --ranks 512")
+    found = plan("olmo-cluster data.path=/nowhere data.vocab_size=100278 train.micro_batch=2 --ranks 512")
     T, K, P, row = 2 * 4096, 4, 8, 2 * 2560
     assert (found["layout"]["nodes"], found["layout"]["vocabulary"], found["notes"]) == (64, 100352, [])
     assert found["capacity"]["budget"] == 1.25 * K * T and found["dispatcher"]["name"] == "rowwise"
