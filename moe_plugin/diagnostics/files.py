@@ -30,8 +30,10 @@ Files only grow, and whatever lies beyond the last entry of `steps` is ignored, 
 A resumed run cuts them back to its checkpoint. Arrays are mapped, not loaded: slice the large ones before use.
 """
 
+import contextlib
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -128,8 +130,8 @@ def read_routing(folder: str | os.PathLike[str]) -> RoutingRecord:
     path = path / "routing" if (path / "routing" / "header.json").is_file() else path
     layers, names = _read_header(path)
     types = row_types(layers, len(names))
-    steps = _mapped(path / "steps.bin", types.pop("steps"))  # First, so that the others hold at least as much.
-    arrays = {name: _mapped(path / f"{name}.bin", kind) for name, kind in types.items()} | {"steps": np.array(steps)}
+    steps = _committed_steps(path)  # First, so that the others hold at least as much.
+    arrays = {name: _mapped(path / f"{name}.bin", kind) for name, kind in types.items()} | {"steps": steps}
     samples = arrays.pop("samples")
     whole = min(map(len, arrays.values()))
     last = int(steps[whole - 1]) if whole else -1
@@ -141,19 +143,19 @@ class RoutingWriter:
     """Appends to `folder`, after forgetting whatever it holds beyond `step`.
 
     If the layers or their settings differ, or `step` is 0, the earlier files move to a folder `until-step-N` in it.
+    Damaged ones move, uncut, to `damaged-N`: they must neither stop the training nor be lost.
     """
 
     def __init__(self, folder: str | os.PathLike[str], layers: Sequence[Layer], step: int = 0) -> None:
         self.path, self.types = Path(folder).expanduser(), row_types(layers)
         self.path.mkdir(parents=True, exist_ok=True)
-        if (self.path / "header.json").exists():
-            earlier = read_routing(self.path)
+        if (self.path / "header.json").exists() and (earlier := self._intact()) is not None:
             same = earlier.layers == tuple(layers) and earlier.metric_names == METRICS
             # Starting from 0 may be a resume that forgot to say so, which must not erase the run's history.
             if last := self._cut(earlier, step or 2**62):
                 if same and step:
                     return
-                self._set_aside(last)
+                self._set_aside(f"until-step-{last}")
         for name in self._files:
             (self.path / name).write_bytes(b"")
         header = {"version": VERSION, "layers": list(map(dataclasses.asdict, layers)), "metrics": METRICS}
@@ -187,11 +189,21 @@ class RoutingWriter:
         self._replace("alarms.jsonl", _lines([finding for finding in record.alarms if finding.step <= last]))
         return last
 
-    def _set_aside(self, last: int) -> None:
-        aside = self.path / f"until-step-{last}"
-        aside.mkdir(exist_ok=True)
+    def _intact(self) -> RoutingRecord | None:
+        with contextlib.suppress(ConfigError):
+            record = read_routing(self.path)
+            if len(record) == len(_committed_steps(self.path)):
+                return record
+        name = f"damaged-{len(list(self.path.glob('damaged-*'))) + 1}"
+        self._set_aside(name)
+        logging.getLogger("moe_plugin").warning("Routing files that cannot be read moved to %s.", self.path / name)
+        return None
+
+    def _set_aside(self, folder: str) -> None:
+        (self.path / folder).mkdir(exist_ok=True)
         for name in (*self._files, "header.json"):
-            (self.path / name).replace(aside / name)
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / name).replace(self.path / folder / name)
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f"{name}.partial"
@@ -216,6 +228,12 @@ def _mapped(path: Path, kind: np.dtype) -> np.ndarray:
     return np.memmap(path, kind.base, "r", shape=(rows, *kind.shape)) if rows else np.empty(0, kind)
 
 
+def _committed_steps(path: Path) -> np.ndarray:
+    """As far as they rise: a machine that crashes can leave zeros at the end of a file."""
+    steps = np.array(_mapped(path / "steps.bin", np.dtype("<i8")))
+    return steps[np.logical_and.accumulate(np.diff(steps, prepend=0) > 0)]
+
+
 def _count_until(steps: np.ndarray, last: int) -> int:
     # From the end, which touches only the pages that are cut.
     count = len(steps)
@@ -227,7 +245,11 @@ def _count_until(steps: np.ndarray, last: int) -> int:
 def _read_alarms(path: Path, last: int) -> tuple[Finding, ...]:
     file = path / "alarms.jsonl"
     lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []  # The last is empty, or torn.
-    return tuple(finding for line in lines if (finding := Finding(**json.loads(line))).step <= last)
+    try:
+        findings = [Finding(**json.loads(line)) for line in lines if line.strip()]
+        return tuple(finding for finding in findings if finding.step <= last)
+    except (ValueError, TypeError):
+        raise ConfigError(f"{str(file)!r} has a line that is not an alarm; remove that line.") from None
 
 
 def _lines(findings: Sequence[Finding]) -> str:

@@ -35,7 +35,7 @@ class Monitoring(Options):
 
     every: int = 10
     sampled_layers: int = 8
-    log_layers: bool = True
+    log_layers: bool = False
     alarm: Thresholds = field(default_factory=Thresholds)
 
     def check(self) -> None:

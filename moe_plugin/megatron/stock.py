@@ -15,7 +15,7 @@ from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.packing import documents_of
 from moe_plugin.megatron.router import lost_routes
 from moe_plugin.megatron.translate import SCOPES, balance_of, bias_of, shape_of
-from moe_plugin.megatron.versions import has_contiguous_context, option
+from moe_plugin.megatron.versions import graphed_modules, has_contiguous_context, option
 from moe_plugin.routing import weigh
 
 
@@ -51,6 +51,11 @@ class Shadow(Balancer):
                 "With moe_expert_capacity_factor, the monitor can recover the requested routes of top-k routing only; "
                 "unset that factor, or remove the monitor."
             )
+        graphed = any(part.startswith(("moe", "full")) for part in graphed_modules(config))
+        if graphed or config.overlap_moe_expert_parallel_comm:
+            # A replayed graph runs no hook, and the overlapped schedule never calls the model's forward.
+            setting = "cuda_graph_impl over the router" if graphed else "overlap_moe_expert_parallel_comm"
+            raise ConfigError(f"The monitor would count nothing under {setting}; turn that off, or remove the monitor.")
         super().__init__(options, groups, lambda _: 1.0, config.calculate_per_token_loss)
         self._routing, self.config = router.routing, config
         vars(self)["_router"] = router  # Not a submodule.

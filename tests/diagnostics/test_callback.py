@@ -39,7 +39,7 @@ def fit(*callbacks, ckpt_path=None, **options):
 
 def test_metrics_reach_the_logger_and_the_files(tmp_path):
     logger = CSVLogger(tmp_path)
-    fit(RoutingMonitor(every=2, other_terms=["lm_z"]), LoadBalancing(coeff=0.3), logger=logger)
+    fit(RoutingMonitor(every=2, other_terms=["lm_z"], log_layers=True), LoadBalancing(coeff=0.3), logger=logger)
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = list(csv.DictReader(file))
     expected = {"routing/imbalance_worst": 4 / 3, "routing/moe/centred_product": -1 / 15, "objective/task": 3}

@@ -59,6 +59,24 @@ def test_a_resume_cuts_back_and_other_settings_start_anew(tmp_path):
     assert_holds(tmp_path / "until-step-41", 41)
 
 
+def test_a_crash_that_leaves_zeros_or_a_blank_line_loses_no_history(tmp_path):
+    append(RoutingWriter(tmp_path, LAYERS), 10, 20, 30)
+    (tmp_path / "steps.bin").write_bytes((tmp_path / "steps.bin").read_bytes()[:-8] + bytes(8))
+    (tmp_path / "alarms.jsonl").write_text("\n" + (tmp_path / "alarms.jsonl").read_text())
+    append(RoutingWriter(tmp_path, LAYERS, 30), 40)
+    assert_holds(tmp_path, 10, 20, 40)
+
+
+@pytest.mark.parametrize(("name", "content"), [("header.json", ""), ("alarms.jsonl", "{\n"), ("traffic.bin", None)])
+def test_damaged_files_are_kept_and_do_not_block_a_resume(name, content, tmp_path):
+    append(RoutingWriter(tmp_path, LAYERS), 10, 20)
+    before = (tmp_path / "requested.bin").read_bytes()
+    (tmp_path / name).unlink() if content is None else (tmp_path / name).write_text(content)
+    append(RoutingWriter(tmp_path, LAYERS, 20), 30)
+    assert_holds(tmp_path, 30)
+    assert (tmp_path / "damaged-1" / "requested.bin").read_bytes() == before
+
+
 def test_a_failed_write_does_not_end_the_run(tmp_path, caplog):
     moe, monitor, file = scripted(4, 2), Monitor(tmp_path, every=1), tmp_path / "traffic.bin"
     monitor.attach(moe)

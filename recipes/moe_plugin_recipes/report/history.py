@@ -26,7 +26,11 @@ class History:
         records = sorted(filter(len, aside), key=lambda record: record["steps"][-1], reverse=True)
         self.parts: list[tuple[RoutingRecord, int]] = []  # each with the number of its intervals that count
         before = math.inf
-        for record in filter(len, [newest, *records]):
+        pending = list(filter(len, [newest, *records]))
+        while pending:
+            # A resume cut its predecessor off at that very step. Longer parts may be those of an abandoned start.
+            ends = [int(record["steps"][-1]) for record in pending]
+            record = pending.pop(ends.index(int(before)) if before in ends else 0)
             if self.parts and _model(record) != _model(self.parts[0][0]):
                 break
             if count := int((record["steps"] <= before).sum()):

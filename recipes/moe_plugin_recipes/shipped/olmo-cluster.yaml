@@ -33,6 +33,9 @@ train:
   validate_every: 1000
   validation_batches: 2
   checkpoint_every: 500
+monitor:
+  every: 50
+  alarm: {warmup: 2000, patience: 250}  # Quiet through the learning rate's warm-up.
 parallel:
   expert: 8
   distributed_optimizer: true

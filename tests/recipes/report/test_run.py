@@ -42,6 +42,13 @@ def test_a_resume_under_another_layout_continues_the_curves(tmp_path):
     assert Run("run", restarted).steps.tolist() == [10, 20]
 
 
+def test_an_abandoned_start_is_not_spliced_in(tmp_path):
+    write(tmp_path, lambda step: {"loss": 9}, range(10, 101, 10))
+    write(tmp_path, lambda step: {"loss": 1}, range(10, 51, 10))
+    run = Run("run", write(tmp_path, lambda step: {"loss": 2}, [60], layers(ranks=4)))
+    assert run.curves["loss"].tolist() == [1] * 5 + [2]
+
+
 def test_a_sum_over_too_many_intervals_is_estimated_evenly(tmp_path):
     history = History(write(tmp_path, lambda step: {"requested": step}))
     assert (history.total("requested", range(20)) == 2100).all() and not history.thinned
