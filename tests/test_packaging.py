@@ -32,7 +32,9 @@ def keys(options, path=""):
 
 def test_the_manual_has_every_recipe_key():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [key for key in keys(load_recipe("olmo-tiny")) if f"`{key.removeprefix('moe.')}`" not in manual] == []
+    # These two sections serve outside recipes too, so their pages name the keys without a prefix.
+    names = [re.sub(r"^(moe|monitor\.alarm)\.", "", key) for key in keys(load_recipe("olmo-tiny"))]
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("page", ["layer.md", "balancing.md"])
