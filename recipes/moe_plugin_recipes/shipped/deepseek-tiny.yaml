@@ -18,9 +18,9 @@ moe:
   bias: {rate: 3.0e-3}
   balance: {scope: instance, coeff: 1.0e-4}
 train:
-  steps: 180
+  steps: 150
   global_batch: 16
   micro_batch: 4
   lr: 4.0e-3
-  validate_every: 90
-  checkpoint_every: 90
+  validate_every: 75
+  checkpoint_every: 75

@@ -13,9 +13,9 @@ moe:
   merge: olmo
   balance: {scope: local, coeff: 0.01}
 train:
-  steps: 180
+  steps: 150
   global_batch: 16
   micro_batch: 4
   lr: 4.0e-3
-  validate_every: 90
-  checkpoint_every: 90
+  validate_every: 75
+  checkpoint_every: 75
