@@ -54,9 +54,10 @@ def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
 
 def test_each_mechanism_brings_a_skewed_router_back(tmp_path):
     """Ten unbalanced steps skew the router. Three runs then branch from that checkpoint."""
-    settings = "train.micro_batch=8 train.lr=0.004 train.decay=constant train.warmup_fraction=0 moe.balance.coeff=0"
+    batch = "train.global_batch=32 train.micro_batch=32"
+    settings = f"{batch} train.lr=0.004 train.decay=constant train.warmup_fraction=0 moe.balance.coeff=0"
     mechanisms = {"none": "", "loss": "moe.balance.coeff=0.1", "bias": "moe.bias.rate=0.01"}
-    branch = f"{settings} train.steps=70 train.resume_from={tmp_path / 'start'}"
+    branch = f"{settings} train.steps=110 train.resume_from={tmp_path / 'start'}"
     branches = (command(tmp_path / name, f"{branch} {flags}") for name, flags in mechanisms.items())
     train(1, command(tmp_path / "start", f"{settings} train.steps=10"), *branches)
     curves = {name: [row["imbalance"] for row in metrics(tmp_path / name)] for name in mechanisms}
