@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= olmo-tiny
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15
 
-.PHONY: train bench alarm-rates monitor-cost test lint
+.PHONY: train bench alarm-rates monitor-cost test test-all lint
 
 train: $(VENV)/.installed
 	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
@@ -20,7 +21,10 @@ monitor-cost: $(VENV)/.installed
 	$(BIN)/python -m integration.diagnostics.cost $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15 $(TESTS)
+	$(PYTEST) -m "not slow" $(TESTS)
+
+test-all: $(VENV)/.installed
+	$(PYTEST) $(TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
