@@ -97,6 +97,7 @@ class MoEConfig(Options):
     normalize: bool = True
     num_groups: int = 1
     group_top_k: int = 1
+    group_score_k: int | None = None
     merge: str | Scales = "olmo"
     z_loss_coeff: Schedule = 0.0
     balance: Balance = field(default_factory=Balance)
@@ -147,6 +148,7 @@ class MoEConfig(Options):
             reachable >= self.top_k,
             f"leaves {reachable} experts for top_k={self.top_k}; raise it, or lower num_groups.",
         )
+        self.require_range("group_score_k", 1, min(self.num_experts // self.num_groups, MAX_TOP_K))
 
     @property
     def scales(self) -> Scales:

@@ -50,7 +50,7 @@ class Router(nn.Module):
         else:
             if self.replayed:
                 refuse_late_recompute(self.replayed, logits)
-            groups = {"num_groups": config.num_groups, "group_top_k": config.group_top_k}
+            groups = {key: getattr(config, key) for key in ("num_groups", "group_top_k", "group_score_k")}
             routes = route(logits, config.top_k, config.score, self.balancer.bias, **groups)
             if self.track is not None:
                 self.track.write(routes.experts, in_prepass)

@@ -29,16 +29,21 @@ def route(
     *,
     num_groups: int = 1,
     group_top_k: int = 1,
+    group_score_k: int | None = None,
 ) -> Routes:
     """Select `top_k` experts for each row of `logits [T,N]`. Ties go to the lower expert index.
 
     `bias [N]` is added for selection only: to the probabilities (`softmax`), the logits (`topk_softmax`) or the
     sigmoids (`sigmoid`). With `num_groups`, a token chooses among its best `group_top_k` groups of adjacent experts,
-    ranked by the sum of their best `top_k // group_top_k` values.
+    ranked by the sum of their best `group_score_k` values: by default `top_k // group_top_k`, as in Megatron.
     """
     _check(logits, top_k, score, bias, num_groups, group_top_k)
+    size = logits.shape[1] // num_groups
+    if group_score_k is not None and not 1 <= group_score_k <= size:
+        raise ConfigError(f"group_score_k={group_score_k} must be between 1 and the {size} experts of a group.")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return weigh(logits, _select(logits.detach(), top_k, score, bias, num_groups, group_top_k), score)
+    groups = num_groups, group_top_k, group_score_k or top_k // group_top_k
+    return weigh(logits, _select(logits.detach(), top_k, score, bias, *groups), score)
 
 
 def weigh(logits: Tensor, experts: Tensor, score: Score) -> Routes:
@@ -57,7 +62,9 @@ def count_routes(experts: Tensor, bins: int) -> Tensor:
     return index.new_zeros(bins + 1).scatter_add_(0, index, torch.ones_like(index))[1:]
 
 
-def _select(logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_groups: int, group_top_k: int) -> Tensor:
+def _select(
+    logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_groups: int, group_top_k: int, group_score_k: int
+) -> Tensor:
     if bias is None and group_top_k == num_groups:
         return _ranking(logits)[:, :top_k].contiguous()
     values = logits if score == "topk_softmax" else logits.sigmoid() if score == "sigmoid" else logits.softmax(1)
@@ -65,7 +72,7 @@ def _select(logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_g
         values = values + bias
     if group_top_k < num_groups:
         grouped = values.unflatten(1, (num_groups, -1))
-        merit = grouped.topk(top_k // group_top_k).values.sum(2)
+        merit = grouped.topk(group_score_k).values.sum(2)
         barred = torch.ones_like(merit, dtype=torch.bool).scatter_(1, _ranking(merit)[:, :group_top_k], False)
         values = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
     if score == "topk_softmax":

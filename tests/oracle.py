@@ -27,7 +27,7 @@ def _best(values, candidates, count):
     return sorted(candidates, key=lambda i: (-values[i], i))[:count]
 
 
-def select(logits, top_k, score="softmax", bias=None, num_groups=None, group_top_k=None):
+def select(logits, top_k, score="softmax", bias=None, num_groups=None, group_top_k=None, group_score_k=None):
     """Eq. 35 on `logits` [T,N]. Ties go to the lower index, among groups as among experts."""
     logits = logits.double()
     affinities = logits.sigmoid() if score == "sigmoid" else logits.softmax(-1)
@@ -40,7 +40,8 @@ def select(logits, top_k, score="softmax", bias=None, num_groups=None, group_top
         if num_groups:
             size = len(row) // num_groups
             groups = [range(g * size, (g + 1) * size) for g in range(num_groups)]
-            merit = [sum(row[i] for i in _best(row, group, top_k // group_top_k)) for group in groups]
+            summed = group_score_k or top_k // group_top_k
+            merit = [sum(row[i] for i in _best(row, group, summed)) for group in groups]
             allowed = [i for g in _best(merit, range(num_groups), group_top_k) for i in groups[g]]
         chosen.append(_best(row, allowed, top_k))
     experts = torch.tensor(chosen, dtype=torch.int64).reshape(-1, top_k)

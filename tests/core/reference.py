@@ -49,7 +49,7 @@ def wide_weights(layer):
 
 
 def select(config, weights, x):
-    groups = config.num_groups, config.group_top_k
+    groups = config.num_groups, config.group_top_k, config.group_score_k
     return oracle.select(x @ weights["router.weight"].T, config.top_k, config.score, weights[BIAS], *groups)
 
 

@@ -26,6 +26,7 @@ from tests.core.reference import SHAPE
         ({"shared_gate": True}, "shared_gate=True", "shared_width"),
         ({"num_groups": 3}, "num_groups=3", "divide"),
         ({"num_groups": 8}, "group_top_k=1", "raise it"),
+        ({"num_groups": 2, "group_score_k": 5}, "group_score_k=5", "between 1 and 4"),
         ({"score": "tanh"}, "score='tanh'", "sigmoid"),
         ({"merge": "olmoe"}, "merge='olmoe'", "olmo?"),
         ({"merge": {"routed": 0}}, "merge.routed=0", "above 0"),

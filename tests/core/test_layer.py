@@ -38,6 +38,7 @@ BF16 = 2**-6  # four roundings of 2^-8
         {"top_k": 8},
         {"top_k": 1, "normalize": False},
         {"score": "sigmoid", "num_experts": 15, "top_k": 4, "num_groups": 5, "group_top_k": 2},
+        {"score": "sigmoid", "num_experts": 16, "top_k": 2, "num_groups": 4, "group_top_k": 2, "group_score_k": 3},
         {"hidden_size": 13, "expert_width": 1, "num_experts": 3},
         {"num_experts": 512, "top_k": 16, "expert_width": 3},
         *({"dispatcher": name} for name in ("local", "alltoall", "allgather", "rowwise")),

@@ -39,6 +39,12 @@ def test_ties_go_to_the_lower_index(score, bias):
         assert torch.equal(route(logits, 4, score, bias, **groups).experts, expected.experts)
 
 
+@pytest.mark.parametrize(("group_score_k", "experts"), [(None, [3, 4]), (1, [0, 1]), (2, [3, 4]), (3, [6, 7])])
+def test_groups_rank_by_their_best_group_score_k_values(group_score_k, experts):
+    logits = torch.tensor([[9.0, 0, 0, 6, 6, 0, 5, 5, 5]])
+    assert route(logits, 2, "topk_softmax", num_groups=3, group_score_k=group_score_k).experts.tolist() == [experts]
+
+
 def test_a_tie_that_the_bias_makes_goes_to_the_lower_index():
     routes = route(torch.tensor([[0.0, 1.0, 2.0]]), 2, "topk_softmax", torch.tensor([2.0, 1.0, 0.0]))
     assert routes.experts.tolist() == [[0, 1]]
@@ -81,6 +87,7 @@ def test_bf16_logits_are_scored_in_fp32(score):
         ({"bias": torch.zeros(1)}, "bias has shape"),
         ({"num_groups": 3}, "num_groups=3"),
         ({"num_groups": 8}, "group_top_k=1"),
+        ({"num_groups": 2, "group_score_k": 5}, "group_score_k=5"),
     ],
 )
 def test_impossible_arguments_are_named(arguments, message):

@@ -17,7 +17,7 @@ _MODEL_KEYS = {
     "model": ("layers", "hidden_size", "heads", "kv_heads", "dense_layers", "qk_norm", "tie_embeddings"),
     "moe": (
         *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
-        *("score", "normalize", "num_groups", "group_top_k"),
+        *("score", "normalize", "num_groups", "group_top_k", "group_score_k"),
     ),
 }
 _STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
