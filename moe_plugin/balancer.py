@@ -27,9 +27,19 @@ TERMS: tuple[str, ...] = (*get_args(Scope), "z")
 class Tally:
     """One step's counters. They are not buffers, which DDP overwrites with rank 0's and casts round."""
 
-    routes: Tensor  # [2,N] int64: this rank's requested and dropped routes
+    counts: Tensor  # [2N+1] int64: `routes` and `non_finite` as one tensor, for one reduction
     terms: Tensor  # [len(TERMS),2] fp64: each loss's weighted sum over this rank's tokens, and the sum of the weights
     synchronized: Tensor  # [N] int64: all ranks' requested routes so far, for Eq. 32
+
+    @property
+    def routes(self) -> Tensor:
+        """`[2,N]`: this rank's requested and dropped routes."""
+        return self.counts[:-1].view(2, -1)
+
+    @property
+    def non_finite(self) -> Tensor:
+        """`[]`: this rank's tokens, padding aside, with a logit that is infinite or NaN."""
+        return self.counts[-1]
 
 
 class Balancer(nn.Module):
@@ -67,9 +77,12 @@ class Balancer(nn.Module):
 
     @property
     def tally(self) -> Tally:
-        if self._tally is None or self._tally.routes.device != self.bias.device:
-            routes = self.bias.new_zeros(3, len(self.bias), dtype=torch.int64)
-            self._tally = Tally(routes[:2], self.bias.new_zeros(len(TERMS), 2, dtype=torch.float64), routes[2])
+        if self._tally is None or self._tally.counts.device != self.bias.device:
+            self._tally = Tally(
+                self.bias.new_zeros(2 * len(self.bias) + 1, dtype=torch.int64),
+                self.bias.new_zeros(len(TERMS), 2, dtype=torch.float64),
+                self.bias.new_zeros(len(self.bias), dtype=torch.int64),
+            )
         return self._tally
 
     @property
@@ -97,7 +110,8 @@ class Balancer(nn.Module):
             weights = weights.detach().requires_grad_()  # A frozen router's routes still steer the bias.
         z = logits.logsumexp(1, keepdim=True).square() if ever_positive(self.z_loss_coeff) else None
         needed = scores if self.balance.losses else scores.detach() if self.observer else None
-        return _CountInBackward.apply(weights, needed, z, experts, documents, self)
+        non_finite = (~logits.isfinite().all(1) & (experts[:, 0] >= 0)).sum()
+        return _CountInBackward.apply(weights, needed, z, experts, non_finite, documents, self)
 
     def count_drops(self, weights: Tensor, dropped: Tensor) -> None:
         """Add `dropped [N]` to the step's counters if `weights` ever see a backward."""
@@ -196,16 +210,18 @@ class _CountInBackward(torch.autograd.Function):
         scores: Tensor | None,
         z: Tensor | None,
         experts: Tensor,
+        non_finite: Tensor,
         documents: Documents | None,
         balancer: Balancer,
     ) -> Tensor:
-        ctx.save_for_backward(scores, z, experts, weights if balancer.observer else None)
+        ctx.save_for_backward(scores, z, experts, non_finite, weights if balancer.observer else None)
         ctx.documents, ctx.balancer = documents, balancer
         return weights.view_as(weights)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        scores, z, experts, weights = ctx.saved_tensors
+        scores, z, experts, non_finite, weights = ctx.saved_tensors
+        ctx.balancer.tally.non_finite.add_(non_finite)
         by_scores, by_z = ctx.balancer.count(scores, z, experts, ctx.documents, by_weights.dtype, weights)
-        return by_weights, by_scores, by_z, None, None, None
+        return by_weights, by_scores, by_z, None, None, None, None

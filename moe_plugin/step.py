@@ -24,10 +24,11 @@ class LayerReport:
     kept: Tensor  # [N] int64
     losses: dict[str, Tensor]  # by scope, and "z"; unscaled
     coefficients: dict[str, float]  # by the same names
+    non_finite: Tensor  # [] int64: tokens with an infinite or NaN logit. If there are any, the bias has not moved.
 
     def cpu(self) -> "LayerReport":
         losses = {term: loss.cpu() for term, loss in self.losses.items()}
-        return LayerReport(self.requested.cpu(), self.kept.cpu(), losses, self.coefficients)
+        return LayerReport(self.requested.cpu(), self.kept.cpu(), losses, self.coefficients, self.non_finite.cpu())
 
 
 def summarize(reports: Iterable[LayerReport]) -> dict[str, Tensor]:
@@ -119,15 +120,17 @@ class Step:
             torch.cat([b.tally.terms.flatten(), b.observer.step_mass]) if b.observer else b.tally.terms.flatten()
             for b in balancers
         ]
-        routes, terms = self._summed([b.tally.routes for b in balancers]), self._summed(floats)
+        counts, terms = self._summed([b.tally.counts for b in balancers]), self._summed(floats)
         reports = {}
-        for (name, balancer), (requested, dropped), sums in zip(self.balancers.items(), routes, terms, strict=True):
-            balancer.move_bias(requested, skipped)
+        for (name, balancer), total, sums in zip(self.balancers.items(), counts, terms, strict=True):
+            (requested, dropped), non_finite = total[:-1].view(2, -1), total[-1]
+            verdict = skipped.to(total.device, torch.bool) if isinstance(skipped, Tensor) else bool(skipped)
+            balancer.move_bias(requested, (non_finite > 0) | verdict)
             pairs = sums[: 2 * len(TERMS)].view(-1, 2)
             means = (pairs[:, 0] / pairs[:, 1].clamp(min=1e-30)).float()
             coefficients = {term: value_at(coeff, balancer.number) for term, coeff in balancer.coefficients.items()}
             losses = {term: means[TERMS.index(term)] for term in coefficients}
-            reports[name] = LayerReport(requested, requested - dropped, losses, coefficients)
+            reports[name] = LayerReport(requested, requested - dropped, losses, coefficients, non_finite)
             if balancer.observer:
                 balancer.observer.ended(reports[name], sums[2 * len(TERMS) :])
             balancer.close_step()

@@ -77,6 +77,20 @@ def test_a_skipped_step_leaves_the_bias_and_no_counts(verdict):
     assert torch.equal(layer.router.balancer.bias, fresh.router.balancer.bias)
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_non_finite_tokens_are_counted_and_hold_the_bias_for_that_step_and_layer(value):
+    layers = torch.nn.ModuleList(make_layer(bias={"rate": 0.05}) for _ in range(2))
+    step, x, padding = Step(layers), randn(23, 12), torch.arange(23) == 7
+    x[7] = value
+    spoiled = x.index_fill(0, torch.tensor([2, 3]), value)
+    step.begin(2)
+    for first in (spoiled, x):
+        (layers[0](first, padding_mask=padding) + layers[1](x, padding_mask=padding)).sum().backward()
+    assert [int(report.non_finite) for report in step.end().values()] == [2, 0]
+    assert [bool(layer.router.balancer.bias.any()) for layer in layers] == [False, True]
+    assert train(layers[0], [1]).non_finite == 0 and layers[0].router.balancer.bias.any()
+
+
 def test_a_frozen_bias_never_moves():
     layer = make_layer(bias={"rate": 0.05, "frozen": True})
     layer.router.balancer.bias += randn(8)

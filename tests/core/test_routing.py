@@ -72,6 +72,15 @@ def test_a_bias_may_select_experts_whose_affinities_underflow(score):
 
 
 @each_score
+@pytest.mark.parametrize("options", [{}, {"bias": torch.zeros(8)}, {"num_groups": 4, "group_top_k": 2}])
+def test_non_finite_logits_still_select_distinct_experts(score, options):
+    values = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0, 1])
+    mixed = values[torch.randint(6, (50, 8), generator=torch.Generator().manual_seed(0))]
+    for row in route(torch.cat([values[:, None].expand(-1, 8), mixed]), 4, score, **options).experts.tolist():
+        assert len(set(row) & set(range(8))) == 4
+
+
+@each_score
 def test_bf16_logits_are_scored_in_fp32(score):
     logits = randn(9, 8).bfloat16()
     assert_close(route(logits, 2, score).scores, oracle.select(logits, 2, score).scores)
