@@ -1,4 +1,4 @@
-"""The one error type for settings and inputs that cannot be honoured."""
+"""Errors whose message is one line that a user can act on."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class ConfigError(ValueError):
     """A setting or input that cannot be honoured. The message is one line: the key, the value and the fix."""
+
+
+class StorageError(OSError):
+    """A file of a run cannot be written or read, as on a full disk."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

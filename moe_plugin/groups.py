@@ -1,16 +1,24 @@
 """The process groups that a layer works in. `None` stands for this rank alone."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Group = dist.ProcessGroup | None
+_Value = TypeVar("_Value")
 
 # PyTorch 2.13 renamed these two, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def world_group() -> Group:
+    return dist.group.WORLD if dist.is_initialized() else None
 
 
 def group_size(group: Group) -> int:
@@ -39,6 +47,26 @@ def gathered(tensor: Tensor, group: Group) -> Tensor:
     return whole
 
 
+def gathered_objects(value: _Value, group: Group) -> list[_Value]:
+    """Every rank's `value`, by rank. It waits for the device."""
+    values: list[Any] = [value] * group_size(group)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together(*kinds: type[Exception]) -> Iterator[None]:
+    """All ranks leave the block together. If it raises one of `kinds` on any of them, it does so on all."""
+    try:
+        yield
+    except kinds as error:
+        gathered_objects(error, world_group())
+        raise
+    for theirs in filter(None, gathered_objects(None, world_group())):
+        raise theirs
+
+
 def scattered_sum(whole: Tensor, group: Group) -> Tensor:
     """This rank's part of the sum over `group`: the adjoint of `gathered`."""
     part = whole.new_empty(len(whole) // group_size(group), *whole.shape[1:])
@@ -61,7 +89,7 @@ class TokenGroups:
     @staticmethod
     def data_parallel() -> "TokenGroups":
         """Plain data parallelism over the default group."""
-        return TokenGroups(None, dist.group.WORLD if dist.is_initialized() else None)
+        return TokenGroups(None, world_group())
 
     @property
     def shards(self) -> int:
