@@ -9,16 +9,31 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.tensorboard import SummaryWriter
 
-from integration.megatron.models import EXPERTS, LENGTH, SHARED, TOP_K, WIDTH, case, gpt, megatron_config, seed, start
+from integration.megatron.models import (
+    EXPERTS,
+    LENGTH,
+    SHARED,
+    TOP_K,
+    WIDTH,
+    case,
+    gpt,
+    megatron_config,
+    moe_layer,
+    seed,
+    start,
+)
 from integration.megatron.parity import RECOMPUTE, balanced, capacity, plugin_config
 from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
 from integration.recipes import runs
+from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
 from moe_plugin.diagnostics.names import TERMS
 from moe_plugin.megatron import RoutingWatch, with_prepass
@@ -36,18 +51,20 @@ FOUR_LAYERS = {"num_layers": 4, "moe_layer_freq": [1, 0, 1, 1], "moe_router_load
 LIMIT = {"moe_expert_capacity_factor": 0.7}
 # layout; scope; our layer's capacity policy or dispatcher, or None for stock; Megatron's settings
 CASES = [
-    ({"expert": 4}, "local", "rank", RECOMPUTE["uniform"]),
     ({"pipeline": 2, "expert": 2}, "exact_global", "expert", DENSE_STAGE),
     ({"tensor": 2, "expert": 2}, "instance", "rank", RECOMPUTE["moe"]),
-    ({"context": 2, "expert": 2}, "online_global", "megatron", LIMIT),
-    ({"pipeline": 2, "chunks": 2, "expert": 2}, "synchronized", "dropless", FOUR_LAYERS),
-    ({"tensor": 2, "expert": 2}, "microbatch", None, {"moe_aux_loss_coeff": 0.1} | RECOMPUTE["uniform"]),
     (
         {"pipeline": 2, "expert": 2},
         "local",
         None,
         SIGMOID | LIMIT | DENSE_STAGE | {"moe_router_bias_update_rate": 0.05},
     ),
+]
+FURTHER_CASES = [
+    ({"expert": 4}, "local", "rank", RECOMPUTE["uniform"]),
+    ({"context": 2, "expert": 2}, "online_global", "megatron", LIMIT),
+    ({"pipeline": 2, "chunks": 2, "expert": 2}, "synchronized", "dropless", FOUR_LAYERS),
+    ({"tensor": 2, "expert": 2}, "microbatch", None, {"moe_aux_loss_coeff": 0.1} | RECOMPUTE["uniform"]),
 ]
 
 
@@ -172,29 +189,83 @@ def compare(folder, everyone, layout, scope, options):
     assert [(x.step, x.value) for x in logged] == list(zip([2, 3], record["imbalance_worst"].max(1), strict=True))
 
 
-def everything(folder, cases=CASES):
+def each_case(folder, cases):
     for layout, alike in itertools.groupby(sorted(cases, key=str), lambda arguments: arguments[0]):
         start(**layout)
         for arguments in alike:
             with case(arguments):
-                one_case(folder / str(CASES.index(arguments)), *arguments)
-    parallel_state.destroy_model_parallel()
+                one_case(folder / str(cases.index(arguments)), *arguments)
+
+
+def test_every_metric_on_four_ranks(tmp_path):
+    run_ranks(4, each_case, tmp_path, CASES)
+
+
+@pytest.mark.slow
+def test_every_metric_in_further_layouts(tmp_path):
+    run_ranks(4, each_case, tmp_path, FURTHER_CASES)
+
+
+def predictions_and_refusals(folder):
+    start()
+    (model,) = gpt(megatron_config(mtp_num_layers=2, mtp_loss_scaling_factor=0.3))
+    watch, seen, compute = RoutingWatch(folder, every=2), [], model.compute_language_model_loss
+
+    def record(labels, logits):
+        seen.append(F.cross_entropy(logits.detach().permute(1, 2, 0).double(), labels, reduction="none"))
+        return compute(labels, logits)
+
+    model.compute_language_model_loss = record
+    watch.attach(model)
+    wrapped = distributed([model])
+    for step in (1, 2):
+        run_schedule(wrapped, make_batch(MICROBATCHES, seed=step))
+    # Each forward computes depths 1 and 2, whose last 1 and 2 places have no target, and then the task's loss.
+    depths = [torch.stack(seen[depth - 1 :: 3])[..., :-depth].mean().item() for depth in (1, 2)]
+    found = read_routing(folder)
+    assert found["mtp_loss"].tolist() == pytest.approx([0.3 * np.mean(depths)], rel=1e-5)
+    assert found["loss"].tolist() == pytest.approx([torch.stack(seen[2::3]).mean().item()], rel=1e-5)
+    tracker = MTPLossLoggingHelper.tracker
+    assert (tracker.get("loss_values", tracker.get("values")) / 4).tolist() == pytest.approx(depths, rel=1e-5)
+
+    with pytest.raises(ConfigError, match="already has a monitor"):
+        RoutingWatch(folder).attach(model)
+    watch.close()
+    # Megatron accepts some of these only on a GPU, so they are set once the layer is built.
+    for settings, cause in (
+        ({"overlap_moe_expert_parallel_comm": True}, "under overlap_moe_expert_parallel_comm"),
+        ({"cuda_graph_impl": "local"}, "under cuda_graph_impl"),
+        (LIMIT | {"moe_router_load_balancing_type": "sinkhorn"}, "top-k routing only"),
+    ):
+        layer = moe_layer(megatron_config())
+        vars(layer.config).update(settings)
+        with pytest.raises(ConfigError, match=cause):
+            RoutingWatch(folder).attach(layer)
+        assert "routing" not in vars(layer.router)
+
+
+def test_a_stock_models_prediction_loss_is_logged_and_what_cannot_be_watched_is_refused(tmp_path):
+    run_ranks(1, predictions_and_refusals, tmp_path)
+
+
+def stop_and_resume(folder):
     settings = (
         "parallel.pipeline=2 parallel.expert=2 model.dense_layers=1 moe.capacity.policy=rank moe.capacity.factor=0.5 "
         "monitor.every=2 monitor.alarm.patience=2 monitor.alarm.warmup=0 monitor.checkpoint=true monitor.stop=true"
     )
-    arguments = runs.command(folder / "run", settings)
+    arguments = runs.command(folder, settings)
     runs.train_here(arguments)
-    assert [row["step"] for row in runs.metrics(folder / "run")] == [1, 2], "the alarm stops the run"
+    assert [row["step"] for row in runs.metrics(folder)] == [1, 2], "the alarm stops the run"
     dist.barrier()
     runs.train_here(arguments)
 
 
-def test_four_ranks(tmp_path):
-    run_ranks(4, everything, tmp_path)
-    record, steps = read_routing(tmp_path / "run"), runs.metrics(tmp_path / "run")
+@pytest.mark.slow
+def test_an_alarm_stops_a_recipe_that_then_resumes(tmp_path):
+    run_ranks(4, stop_and_resume, tmp_path)
+    record, steps = read_routing(tmp_path), runs.metrics(tmp_path)
     assert [row["step"] for row in steps] == [1, 2, 3, 4] and "routing/" not in json.dumps(steps)
     assert [(x.step, x.layer, x.kind) for x in record.alarms] == [(2, "layers.1", "sustained_drops")]
-    assert (tmp_path / "run/routing/alarm-step-00000002.ckpt").is_dir()
+    assert (tmp_path / "routing/alarm-step-00000002.ckpt").is_dir()
     for name, values in {"loss": record["loss"], "drop_rate": record["drop_rate"][:, 0]}.items():
         np.testing.assert_allclose(values, np.reshape([row[name] for row in steps], (2, 2)).mean(1), rtol=1e-5)

@@ -24,7 +24,7 @@ def batch_metrics(scores: Tensor, experts: Tensor) -> dict[str, Tensor]:
     valid = experts[:, :1] >= 0
     scores = scores.double().where(valid, 0)
     values = alignment(count_routes(experts, scores.shape[1]), scores.sum(0))
-    margin, sum_p2 = decisiveness(scores, experts).where(valid, 0).sum(0) / valid.sum()
+    margin, sum_p2 = torch.stack(decisiveness(scores, experts), 1).where(valid, 0).sum(0) / valid.sum()
     return dict(zip(BATCH, values, strict=True)) | {"margin": margin, "sum_p2": sum_p2}
 
 
@@ -50,11 +50,11 @@ def fractions(amounts: Tensor) -> Tensor:
     return amounts.double() / amounts.sum(-1, keepdim=True)
 
 
-def decisiveness(scores: Tensor, experts: Tensor) -> Tensor:
-    """`[T,2]`: each token's top-K margin and Σp². Undefined at padding."""
+def decisiveness(scores: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's top-K margin and Σp², undefined at padding. This overwrites `scores [...,T,N]`."""
     experts = experts.clamp(min=0)
-    selected = scores.gather(1, experts)
-    margin = selected.amin(1) - scores.scatter(1, experts, 0).amax(1)
+    selected = scores.gather(-1, experts)
+    margin = selected.amin(-1) - scores.scatter_(-1, experts, 0).amax(-1)
     # A bias can select experts whose scores have all underflowed.
-    selected = selected.clamp(min=torch.finfo(scores.dtype).tiny)
-    return torch.stack([margin, (selected / selected.sum(1, keepdim=True)).square().sum(1)], 1)
+    selected = selected.clamp_(min=torch.finfo(scores.dtype).tiny)
+    return margin, selected.div_(selected.sum(-1, keepdim=True)).square_().sum(-1)

@@ -10,13 +10,13 @@ from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, POSITION_BIN
 Shapes = dict[str, tuple[int, ...]]
 
 
-def local_shapes(layer: Layer) -> Shapes:
+def local_shapes(num_experts: int) -> Shapes:
     """Sums to which every rank adds. All are fp64, which counts exactly up to 2⁵³."""
     return {
         "tokens": (5,),  # valid tokens; their margin, Σp², Σr²; those with non-finite scores
-        "requested": (layer.num_experts,),
-        "dropped": (layer.num_experts,),
-        "mass": (layer.num_experts,),
+        "requested": (num_experts,),
+        "dropped": (num_experts,),
+        "mass": (num_experts,),
         "batches": (1 + len(BATCH),),  # their number, then each metric
         "dispatches": (1 + len(DISPATCH),),
         "lost": (4,),  # tokens that lose any route and all; weight lost; weight selected
@@ -29,7 +29,7 @@ def local_shapes(layer: Layer) -> Shapes:
 
 def reduced_shapes(layer: Layer, holders: int, sampled: bool) -> Shapes:
     """What is not a sum has a row for each of the `holders` ranks, or one writer, so that one all-reduce serves all."""
-    return local_shapes(layer) | {
+    return local_shapes(layer.num_experts) | {
         "traffic": (layer.ranks, layer.ranks),
         "dropped_by_source": (layer.ranks,),
         "bias": (2, layer.num_experts),  # at the interval's start and end
@@ -45,8 +45,8 @@ def total_size(shapes: Mapping[str, tuple[int, ...]]) -> int:
 
 
 def views(flat: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """Named parts of the start of a tensor or an array."""
+    """Named parts of the start of the last axis of a tensor or an array."""
     parts, start = {}, 0
     for name, shape in shapes.items():
-        parts[name] = flat[start : (start := start + math.prod(shape))].reshape(shape)
+        parts[name] = flat[..., start : (start := start + math.prod(shape))].reshape(*flat.shape[:-1], *shape)
     return parts

@@ -9,10 +9,11 @@ Where layers differ, N and R are the largest, and the rest is zero. Counts are s
     steps               [I]       int64    optimizer steps finished at the interval's end; written last
     lengths             [I]       int64    optimizer steps in the interval
     loss                [I]       float32  mean task loss (cross-entropy); NaN if the loop gave none
+    mtp_loss            [I]       float32  mean weighted loss of Megatron's multi-token prediction; 0 if none
     other_loss          [I]       float32  mean of the objective's further terms outside the MoE layers; 0 if none
     metrics             [I,L,M]   float32  see `names`; NaN where not measured
     losses              [I,L,7]   float32  mean unscaled loss of each of `names.TERMS`; NaN where it is off
-    weighted_losses     [I,L,7]   float32  the same times its coefficient. With both losses above: the objective
+    weighted_losses     [I,L,7]   float32  the same times its coefficient. With the losses above: the objective
     requested           [I,L,N]   int64    requested routes by expert
     dropped             [I,L,N]   int64    dropped routes by expert; kept = requested − dropped
     soft_mass           [I,L,N]   float32  mean normalised score of each expert
@@ -107,6 +108,7 @@ def row_types(layers: Sequence[Layer], metrics: int = len(METRICS)) -> dict[str,
         "samples": [("step", "<i8"), ("layer", "<i8"), ("requested", *split), ("kept", *split)],
         "lengths": "<i8",
         "loss": "<f4",
+        "mtp_loss": "<f4",
         "other_loss": "<f4",
         "metrics": ("<f4", (count, metrics)),
         "losses": ("<f4", (count, len(TERMS))),
@@ -131,7 +133,7 @@ def read_routing(folder: str | os.PathLike[str]) -> RoutingRecord:
     layers, names = _read_header(path)
     types = row_types(layers, len(names))
     steps = _committed_steps(path)  # First, so that the others hold at least as much.
-    arrays = {name: _mapped(path / f"{name}.bin", kind) for name, kind in types.items()} | {"steps": steps}
+    arrays = {name: steps if name == "steps" else _mapped(path / f"{name}.bin", kind) for name, kind in types.items()}
     samples = arrays.pop("samples")
     whole = min(map(len, arrays.values()))
     last = int(steps[whole - 1]) if whole else -1

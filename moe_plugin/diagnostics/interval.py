@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moe_plugin.diagnostics.files import Finding, Layer, row_types
-from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, METRICS, TERMS
+from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, METRICS, OUTER_TERMS, TERMS
 
 STARVED_BELOW = 0.1  # of the mean load
 Counters = Mapping[str, np.ndarray]
@@ -35,7 +35,7 @@ class Interval:
                 scalars[f"routing/{name}"] = overall
             if by_layer:
                 scalars |= {f"routing/{x.name}/{name}": v for x, v in zip(self.layers, values, strict=True)}
-        terms = {"task": self["loss"]} | ({"other": self["other_loss"]} if self["other_loss"] else {})
+        terms = {term: self[name] for term, name in OUTER_TERMS.items() if term == "task" or self[name]}
         for term, values in zip(TERMS, self["weighted_losses"].T, strict=True):
             if not np.isnan(values).all():
                 terms[term] = np.nansum(values)
@@ -50,7 +50,7 @@ _SUMMED = ("dead_experts", "starved_experts", "nonfinite_tokens")
 def build_interval(
     layers: Sequence[Layer], counters: Sequence[Counters], step: int, length: int, losses: np.ndarray
 ) -> Interval:
-    """`losses [2,2]` holds the task loss and the other terms, each as a weighted sum and its weight."""
+    """`losses` holds each of `OUTER_TERMS` as a weighted sum and its weight."""
     types = row_types(layers)
     rows: dict[str, Any] = {name: np.zeros(kind.shape, kind.base) for name, kind in types.items()}
     sampled = [index for index, sums in enumerate(counters) if sums["sample"].any()]
@@ -72,9 +72,9 @@ def build_interval(
         }
         for name, values in arrays.items():
             _put(rows[name][index], values)
-    loss, other = losses[:, 0] / losses[:, 1]
-    rows |= {"steps": step, "lengths": length, "loss": loss, "other_loss": other if losses[1, 1] else 0.0}
-    return Interval(tuple(layers), rows | {"samples": samples})
+    for name, (total, weight) in zip(OUTER_TERMS.values(), losses, strict=True):
+        rows[name] = total / weight if weight or name == "loss" else 0.0
+    return Interval(tuple(layers), rows | {"steps": step, "lengths": length, "samples": samples})
 
 
 def _put(target: np.ndarray, values: np.ndarray) -> None:

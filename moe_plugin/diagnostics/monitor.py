@@ -13,10 +13,12 @@ from moe_plugin.diagnostics.alarm import Alarm
 from moe_plugin.diagnostics.counters import reduced_shapes, total_size, views
 from moe_plugin.diagnostics.files import Layer, RoutingWriter, read_routing
 from moe_plugin.diagnostics.interval import Interval, build_interval
+from moe_plugin.diagnostics.ledger import Ledger
+from moe_plugin.diagnostics.names import OUTER_TERMS
 from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.diagnostics.probe import Probe
 from moe_plugin.diagnostics.site import Site, moe_site
-from moe_plugin.errors import ConfigError
+from moe_plugin.errors import ConfigError, nearest
 from moe_plugin.layer import MoE
 from moe_plugin.notices import logger
 from moe_plugin.options import build
@@ -37,11 +39,12 @@ class Monitor:
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         self.folder, self.options = folder, build(Monitoring, options)
         self._probes: dict[str, Probe] = {}
+        self._ledger = Ledger()
         self._models: list[nn.Module] = []
         self._layers: tuple[Layer, ...] = ()  # of all ranks, once open
         self._holders: dict[str, list[int]] = {}
         self._writer: RoutingWriter | None = None
-        self._losses: Tensor | None = None  # [2,2]: the task loss and the other terms, as sum and weight
+        self._losses: Tensor | None = None  # each of `OUTER_TERMS`, as sum and weight
         self._step = self._logged = 0
 
     def attach(self, model: nn.Module | Sequence[nn.Module]) -> None:
@@ -54,7 +57,7 @@ class Monitor:
             if site := self._site(path or "moe", module):
                 if site.layer.name in self._probes:
                     raise ConfigError(f"Two layers are named {site.layer.name!r}; attach their models as one list.")
-                probe = self._probes[site.layer.name] = Probe(site)
+                probe = self._probes[site.layer.name] = Probe(site, self._ledger)
                 probe.stopwatch.armed = True
 
     def _site(self, path: str, module: nn.Module) -> Site | None:
@@ -89,11 +92,13 @@ class Monitor:
             return error
         return alarm
 
-    def add_loss(self, loss: Tensor | float, weight: Tensor | float = 1.0, *, other: bool = False) -> None:
-        """Add to the interval's mean task loss or, if `other`, to that of the further terms outside the MoE layers."""
+    def add_loss(self, loss: Tensor | float, weight: Tensor | float = 1.0, *, term: str = "task") -> None:
+        """Add to the interval's mean of a weighted term outside the MoE layers: `task`, `mtp` or `other`."""
+        if term not in OUTER_TERMS:
+            raise ConfigError(f"term={term!r} is unknown. {nearest(term, OUTER_TERMS)}")
         if self._losses is None:
-            self._losses = torch.zeros(2, 2, dtype=torch.float64, device=self._device)
-        row = self._losses[int(other)]
+            self._losses = torch.zeros(len(OUTER_TERMS), 2, dtype=torch.float64, device=self._device)
+        row = self._losses[list(OUTER_TERMS).index(term)]
         row[0] += (loss.detach().reshape(()) if isinstance(loss, Tensor) else loss) * weight
         row[1] += weight
 
@@ -105,9 +110,8 @@ class Monitor:
             self.add_loss(loss)
         self._step, every = step, self.options.every
         interval = self.flush() if step // every > self._logged // every else None  # A loop's count may skip.
-        if (step + 1) % every == 0:
-            for probe in self._probes.values():
-                probe.stopwatch.armed = True
+        for probe in self._probes.values():
+            probe.stopwatch.armed = (step + 1) % every == 0
         return interval
 
     def flush(self) -> Interval | None:
@@ -134,6 +138,7 @@ class Monitor:
         for probe in self._probes.values():
             probe.close()
         self._probes, self._models, self._layers, self._losses, self._step = {}, [], (), None, self._logged
+        self._ledger = Ledger()
 
     @property
     def _device(self) -> torch.device:
@@ -146,22 +151,24 @@ class Monitor:
             reduced_shapes(layer, len(self._holders[layer.name]), (index - turn * sampled) % len(layers) < sampled)
             for index, layer in enumerate(layers)
         ]
-        sizes = [4, *map(total_size, shapes)]
+        sizes = [2 * len(OUTER_TERMS), *map(total_size, shapes)]
         flat = torch.zeros(sum(sizes), dtype=torch.float64, device=self._device)
         losses, *parts = flat.split(sizes)
         if self._losses is not None:
             losses.copy_(self._losses.flatten())
             self._losses.zero_()
+        self._ledger.settle()
         for layer, part, shape in zip(layers, parts, shapes, strict=True):
             if probe := self._probes.get(layer.name):
                 holders = self._holders[layer.name]
                 holder = holders.index(_rank())
-                probe.drain(views(part, shape), holder, leads=holder == turn % len(holders))
+                probe.drain(part, views(part, shape), holder, leads=holder == turn % len(holders))
+        self._ledger.clear()
         if dist.is_initialized() and dist.get_world_size() > 1:
             dist.all_reduce(flat)
         totals, *arrays = (part.numpy() for part in flat.cpu().split(sizes))
         counters = [views(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
-        return build_interval(layers, counters, self._step, self._step - self._logged, totals.reshape(2, 2))
+        return build_interval(layers, counters, self._step, self._step - self._logged, totals.reshape(-1, 2))
 
     def _write(self, interval: Interval) -> None:
         # A full or flaky disk must not end the training. Opening the files again cuts off a half-written interval.

@@ -49,4 +49,6 @@ INTERVAL = (
 METRICS = (*BATCH, *DISPATCH, *(f"{name}_worst" for name in EXTREMES), *TOKEN, *INTERVAL)
 
 TERMS = ("instance", "local", "microbatch", "synchronized", "online_global", "exact_global", "z")
+# The objective's terms outside the MoE layers, and the arrays that hold them.
+OUTER_TERMS = {"task": "loss", "mtp": "mtp_loss", "other": "other_loss"}
 POSITION_BINS = 16

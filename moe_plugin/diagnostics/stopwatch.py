@@ -22,7 +22,7 @@ class Stopwatch:
     """
 
     def __init__(self, layer: Any, shared: nn.Module | None, training: Callable[[], bool]) -> None:
-        self.armed = False  # The next forward is timed.
+        self.armed = False  # Each forward is timed, and the last one counts: a step's first also waits for weights.
         self._training, self._on_gpu = training, False
         self._running: list[tuple[int, Any]] = []  # each phase with its start
         self._finished: list[tuple[int, Any]] = []
@@ -70,7 +70,7 @@ class Stopwatch:
     def _stop(self, *_: Any) -> None:
         if self._running:
             self._mark(DONE)
-            self._finished, self._running, self.armed = self._running, [], False
+            self._finished, self._running = self._running, []
 
     def _now(self) -> Any:
         if not self._on_gpu:

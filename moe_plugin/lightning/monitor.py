@@ -69,7 +69,7 @@ class RoutingMonitor(Callback):
             other = sum(self._term(trainer, name) for name in self.other_terms)
             # Lightning hands on the loss after dividing it for accumulation.
             self._monitor.add_loss(loss * trainer.accumulate_grad_batches - other)
-            self._monitor.add_loss(other, other=True)
+            self._monitor.add_loss(other, term="other")
         if trainer.global_step > self._step:
             self._step = trainer.global_step
             self._publish(trainer, self._monitor.end_step(self._step))

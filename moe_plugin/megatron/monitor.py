@@ -13,6 +13,7 @@ from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.names import POSITION_BINS
 from moe_plugin.diagnostics.site import Site, capacity_of, describe, widths_of
+from moe_plugin.megatron.mtp import PredictionLoss, predicts_further_tokens
 from moe_plugin.megatron.router import PluginRouter
 from moe_plugin.megatron.stock import Shadow, stock_options
 from moe_plugin.megatron.versions import has_contiguous_context
@@ -23,6 +24,7 @@ class MegatronMonitor(Monitor):
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(folder, **options)
         self._shadows: dict[str, Shadow] = {}
+        self._predictions: list[PredictionLoss] = []
 
     @override
     def _site(self, path: str, module: Any) -> Site | None:
@@ -54,6 +56,8 @@ class MegatronMonitor(Monitor):
         super().attach(model)
         for shadow in self._shadows.values():
             shadow.attach()
+        for module in filter(predicts_further_tokens, self._models[-1].modules()):
+            self._predictions.append(PredictionLoss(module, functools.partial(self.add_loss, term="mtp")))
 
     @override
     def end_step(self, step: int, loss: Tensor | float | None = None) -> Interval | None:
@@ -70,6 +74,8 @@ class MegatronMonitor(Monitor):
         super().detach()
         while self._shadows:
             self._shadows.popitem()[1].detach()
+        while self._predictions:
+            self._predictions.pop().close()
 
 
 def _places(router: Any, shape: torch.Size) -> Tensor:

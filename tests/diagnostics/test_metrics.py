@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin import ConfigError, MoE, MoEConfig, Step
-from moe_plugin.diagnostics import Monitor, batch_metrics, probe, read_routing
+from moe_plugin.diagnostics import Monitor, batch_metrics, ledger, read_routing
 from moe_plugin.diagnostics.names import TERMS
 from tests import oracle
 from tests.diagnostics import constructions, reference
@@ -84,7 +85,7 @@ def test_every_metric_equals_the_raw_routes(tmp_path, monkeypatch, scope, reentr
         run = lambda x: moe(x, **masks)  # noqa: E731
         return run(x) if reentrant is None else checkpoint(run, x, use_reentrant=reentrant)
 
-    monkeypatch.setattr(probe, "QUEUED_NUMBERS", 100)  # The queues also fold within an interval.
+    monkeypatch.setattr(ledger, "WAITING_BYTES", 60_000)  # The queues also settle within an interval.
     moe, monitor = layer(scope), Monitor(tmp_path, every=3)
     monitor.attach(moe)
     run, biases = train(moe, monitor, call=call)
@@ -102,7 +103,7 @@ def test_the_objective_is_split_into_its_terms(tmp_path):
     for x, masks in (inputs(1, microbatch) for microbatch in range(3)):
         z.append((x @ moe.router.weight.T).logsumexp(-1)[~masks["padding_mask"]].square().mean().item())
     run, _ = train(moe, monitor, steps=1)
-    monitor.add_loss(0.25, other=True)
+    monitor.add_loss(0.25, term="other")
     by_document = [
         np.mean([1 + reference.of_batch(part)["centred_product"] for part in reference.grouped(tokens, "document")])
         for tokens in reference.grouped(run, "microbatch")
@@ -121,7 +122,7 @@ class Operations(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.append(str(function))
+        self.names += [str(function)] * (not function.is_view)  # A view launches nothing.
         return function(*args, **kwargs or {})
 
 
@@ -158,6 +159,43 @@ def test_the_monitor_reads_nothing_back_between_logs_and_leaves_no_work_behind(t
     assert operations(moe) == plain
 
 
+def test_more_layers_and_microbatches_add_no_operation_between_logs(tmp_path):
+    def operations(layers, microbatches, watched):
+        model = torch.nn.Sequential(*(layer(bias={}) for _ in range(layers)))
+        driver, monitor = Step(model), Monitor(tmp_path, every=9)
+        if watched:
+            monitor.attach(model)
+        for _ in range(2):
+            with Operations() as seen:
+                driver.begin(microbatches)
+                for microbatch in range(microbatches):
+                    model(inputs(1, microbatch)[0]).sum().backward()
+                driver.end()
+        return Counter(seen.names)
+
+    added = operations(3, 4, watched=True) - operations(3, 4, watched=False)
+    assert added == {"aten.cat.default": 3}, "each layer's sums join those of the step's own reduction"
+
+
+def test_layers_that_share_the_arithmetic_keep_their_own_counts(tmp_path):
+    model, monitor = torch.nn.ModuleList([layer(), layer(), MoE(MoEConfig(8, 6, 4, TOP_K))]), Monitor(tmp_path, every=9)
+    model[1].router.weight.data.neg_()
+    monitor.attach(model)
+    driver, runs, biases = Step(model), [[], []], [model[0].router.balancer.bias.double().numpy()]
+    driver.begin(3)
+    for microbatch in range(3):
+        x, masks = inputs(1, microbatch)
+        for moe, run in zip(model[:2], runs, strict=True):
+            run += raw_routes(moe, 1, microbatch)
+        sum(moe(x, **masks).sum() for moe in model).backward()
+    driver.end()
+    monitor.end_step(1)
+    assert monitor.close()["requested"][2].sum() == TOP_K * len(runs[0])
+    for index, run in enumerate(runs):
+        moved = np.array([*biases, model[index].router.balancer.bias.double().numpy()])
+        reference.check(read_routing(tmp_path), index, run, moved, "local", WIDTHS, rows=6 * EXPERTS)
+
+
 def test_a_frozen_layer_that_no_step_drives_is_counted(tmp_path):
     moe, monitor = layer(balance={}, bias={}), Monitor(tmp_path, every=1)
     moe.router.requires_grad_(False)
@@ -171,6 +209,7 @@ def test_a_frozen_layer_that_no_step_drives_is_counted(tmp_path):
 def test_time_goes_to_the_phase_that_spends_it(tmp_path):
     moe, monitor = layer(balance={}, bias={}), Monitor(tmp_path, every=1)
     monitor.attach(moe)
+    moe(inputs(1, 0)[0]).sum().backward()  # The step's last forward is the one that counts.
     moe.experts.register_forward_pre_hook(lambda *_: time.sleep(0.02))
     moe.shared.register_forward_pre_hook(lambda *_: time.sleep(0.3))
     moe.transport.admission.register_forward_pre_hook(lambda *_: time.sleep(0.04))
@@ -199,6 +238,8 @@ def test_misuse_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="cannot be written"):
         monitor.open()
+    with pytest.raises(ConfigError, match="Did you mean other"):
+        monitor.add_loss(1.0, term="others")
     with pytest.raises(ConfigError, match="no MoE layer"):
         Monitor(tmp_path).open()
     with pytest.raises(ConfigError, match=r"Did you mean alarm\.patience"):

@@ -1,5 +1,7 @@
 """Charts of one run: heat maps, its traffic and its objective."""
 
+import itertools
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -76,9 +78,10 @@ def surrogate(run: Run) -> list[Chart]:
     for term in TERMS:
         if np.isfinite(weighted := run.curves[f"weighted_{term}"]).any():
             terms["z-loss" if term == "z" else f"{term} balance"] = np.nansum(weighted, 1)
-    if np.nansum(np.abs(run.curves["other_loss"])):
-        terms["other"] = run.curves["other_loss"]
-    colours = dict(zip(terms, ("#7a4fc9", "#12926b", *charts.COLOURS[3:]), strict=False))
+    for label, name in (("multi-token prediction", "mtp_loss"), ("other", "other_loss")):
+        if np.nansum(np.abs(run.curves[name])):
+            terms[label] = run.curves[name]
+    colours = dict(zip(terms, itertools.cycle(("#7a4fc9", "#12926b", *charts.COLOURS[3:]))))
     terms, colours = terms | {"objective": np.sum(list(terms.values()), 0)}, colours | {"objective": "black"}
     for name, values in terms.items():
         if np.isfinite(values).any():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from moe_plugin import ConfigError
-from moe_plugin.diagnostics.names import METRICS, TERMS
+from moe_plugin.diagnostics.names import METRICS, OUTER_TERMS, TERMS
 from moe_plugin_recipes.report.history import History, quietly
 
 POINTS = 300
@@ -84,7 +84,7 @@ class Run:
             dropping.append(window.start + np.flatnonzero((metrics[:, :, METRICS.index("drop_rate")] > 0).any(1)))
             weighted = history.mean(history.rows("weighted_losses", window), window)
             point |= {f"weighted_{term}": values for term, values in zip(TERMS, weighted.T, strict=True)}
-            points.append(point | {n: history.mean(history.rows(n, window), window) for n in ("loss", "other_loss")})
+            points.append(point | {n: history.mean(history.rows(n, window), window) for n in OUTER_TERMS.values()})
         curves = {name: np.array([point[name] for point in points], np.float64) for name in points[0]}
         return curves | {"balance_loss": 1 + curves["centred_product"]}, np.concatenate(dropping)
 

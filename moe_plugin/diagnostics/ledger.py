@@ -1,0 +1,90 @@
+"""The counters of all of a rank's layers, and the tensors that wait to be added to them.
+
+One layer's microbatch is too little work for the dozens of launches that its metrics take. So a probe only hands over
+tensors that the layer has already made, and the arithmetic runs later, once for many layers and microbatches.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_plugin.diagnostics.counters import local_shapes, total_size, views
+from moe_plugin.diagnostics.names import EXTREMES
+
+WAITING_BYTES = 2**25
+_BYTES_A_TENSOR = 1024  # beyond its values: the allocator's rounding and the Python object
+
+
+class Table:
+    """`sums[name]` is `[layers,...]`, for the layers that have `num_experts`."""
+
+    def __init__(self, layers: int, num_experts: int, device: torch.device) -> None:
+        shapes = local_shapes(num_experts)
+        self.flat = torch.zeros(layers, total_size(shapes), dtype=torch.float64, device=device)
+        self.sums = views(self.flat, shapes)
+        self.extremes = self.flat.new_full((layers, len(EXTREMES)), -torch.inf)  # The centred product is negated.
+        self.rows = torch.arange(layers, device=device).unbind()  # A list sent from the host would wait for the device.
+
+
+@dataclass
+class _Queue:
+    entries: list[tuple[Tensor, ...]] = field(default_factory=list)
+    size: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._layers = 0
+        self._tables: dict[tuple[int, torch.device], Table] = {}
+        self._queues: dict[tuple[Any, ...], _Queue] = {}
+        self._size = 0
+
+    def add_layer(self) -> int:
+        """Returns its row. Whatever was counted before is forgotten."""
+        self._layers, self._tables, self._queues, self._size = self._layers + 1, {}, {}, 0
+        return self._layers - 1
+
+    def table(self, num_experts: int, device: torch.device) -> Table:
+        # On first use, since a model may be watched before it has moved to its device.
+        if (num_experts, device) not in self._tables:
+            self._tables[num_experts, device] = Table(self._layers, num_experts, device)
+        return self._tables[num_experts, device]
+
+    def post(self, update: Callable[..., None], table: Table, row: int, *tensors: Tensor, **settings: Hashable) -> None:
+        """Have `update(table, rows, *stacked, **settings)` called on all entries that agree in settings and shapes."""
+        entry = (table.rows[row], *tensors)
+        key = (update, table, tuple(settings.items()), *(tensor.shape for tensor in tensors))
+        if table.flat.is_cuda and torch.cuda.is_current_stream_capturing():
+            _apply(key, [entry])  # A replay runs no Python, so the graph must hold the arithmetic.
+            return
+        queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
+        size = sum(tensor.nbytes + _BYTES_A_TENSOR for tensor in tensors)
+        queue.entries.append(entry)
+        queue.size += size
+        self._size += size
+        while self._size > WAITING_BYTES:
+            self._settle(max(self._queues, key=lambda key: self._queues[key].size))
+
+    def settle(self) -> None:
+        """Bring every table up to date."""
+        for key in list(self._queues):
+            self._settle(key)
+
+    def clear(self) -> None:
+        for table in self._tables.values():
+            table.flat.zero_()
+            table.extremes.fill_(-torch.inf)
+
+    def _settle(self, key: tuple[Any, ...]) -> None:
+        queue = self._queues.pop(key)
+        self._size -= queue.size
+        _apply(key, queue.entries)
+
+
+@torch.no_grad()
+def _apply(key: tuple[Any, ...], entries: list[tuple[Tensor, ...]]) -> None:
+    update, table, settings = key[:3]
+    update(table, *map(torch.stack, zip(*entries, strict=True)), **dict(settings))
