@@ -4,12 +4,30 @@ Widths, J and E are compile-time constants. S, R and the routing never are, so t
 nothing here waits for the device. Kernel arguments annotated `tl.tensor` are pointers, or TMA descriptors under `TMA`.
 """
 
+from .activate import activate, activate_backward
 from .down_backward import down_backward
 from .gate_up import gate_up
 from .gather_rows import gather_rows
 from .project import project
 from .pull_rows import pull_rows
+from .route import route
+from .route_backward import route_backward
+from .sort_slots import count_slots, sort_slots
 from .sum_rows import sum_rows
 from .weight_grad import weight_grad
 
-__all__ = ["down_backward", "gate_up", "gather_rows", "project", "pull_rows", "sum_rows", "weight_grad"]
+__all__ = [
+    "activate",
+    "activate_backward",
+    "count_slots",
+    "down_backward",
+    "gate_up",
+    "gather_rows",
+    "project",
+    "pull_rows",
+    "route",
+    "route_backward",
+    "sort_slots",
+    "sum_rows",
+    "weight_grad",
+]

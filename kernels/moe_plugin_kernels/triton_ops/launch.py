@@ -103,6 +103,13 @@ def row_blocks(rows: int, width: int) -> tuple[tuple[int, int], dict[str, Any]]:
     return (triton.cdiv(rows, height), triton.cdiv(width, columns)), {"BR": height, "BC": columns, **OPTIONS}
 
 
+def token_blocks(tokens: int, lanes: int, elements: int = 2048) -> tuple[int, dict[str, Any]]:
+    """The number of blocks, and the block, for kernels that hold all `lanes` experts of each token in registers."""
+    height = min(max(elements // lanes, 1), 128)
+    warps = min(max(height * lanes // 512, 4), 16)
+    return triton.cdiv(tokens, height), {"BT": height, "num_warps": warps, **OPTIONS}
+
+
 def on_device_of(operand: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current device's current stream, wherever its arguments are."""
     if operand.is_cpu and not triton.knobs.runtime.interpret:

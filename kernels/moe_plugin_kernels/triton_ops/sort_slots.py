@@ -1,0 +1,122 @@
+"""A stable counting sort, without atomics.
+
+Each program owns one stretch of the slots and counts its experts. A prefix sum down that table, and one across the
+totals, tell each program where its slots of each expert begin, and it then numbers them in order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..slots import SlotOrder
+from .launch import OPTIONS, on_device_of, token_blocks
+
+MOST_PROGRAMS = 512
+
+
+def count_slots(experts: Tensor, num_experts: int) -> Tensor:
+    """The int64 histogram `[E]` of `experts`, less those that are -1."""
+    if experts.numel() == 0:
+        return experts.new_zeros(num_experts, dtype=torch.int64)
+    return _histogram(experts, num_experts)[0]
+
+
+def sort_slots(experts: Tensor, num_experts: int, rows: int) -> SlotOrder:
+    """Sort the slots of `experts` [S,J] stably. Slots that sort past `rows` are missing from the order."""
+    order, position, offsets = (
+        experts.new_empty(shape, dtype=torch.int32) for shape in (rows, experts.shape, num_experts + 1)
+    )
+    if experts.numel() == 0:
+        return SlotOrder(order, position, offsets.zero_())
+    totals, table, stretches = _histogram(experts, num_experts)
+    with on_device_of(experts):
+        _place_slots[(len(table),)](experts, table, totals, order, position, offsets, rows, **stretches)
+    return SlotOrder(order, position, offsets)
+
+
+def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Each expert's slots `[E]`, those that come before each stretch `[programs,E]`, and how stretches are cut."""
+    lanes = triton.next_power_of_2(num_experts)
+    blocks, block = token_blocks(experts.numel(), lanes, elements=4096)
+    each = triton.cdiv(blocks, MOST_PROGRAMS)
+    table = experts.new_empty(triton.cdiv(blocks, each), num_experts, dtype=torch.int32)
+    totals = experts.new_empty(num_experts, dtype=torch.int64)
+    stretches = {"count": experts.numel(), "blocks": each, "E": num_experts, "BE": lanes, **block}
+    with on_device_of(experts):
+        _count_slots[(len(table),)](experts, table, **stretches)
+        _scan_counts[(triton.cdiv(num_experts, 8),)](
+            table, totals, len(table), E=num_experts, BP=MOST_PROGRAMS, BE=8, **OPTIONS
+        )
+    return totals, table, stretches
+
+
+@triton.jit
+def _read_block(
+    experts: tl.tensor, count: tl.tensor, blocks: tl.tensor, block: tl.tensor, BE: tl.constexpr, BT: tl.constexpr
+) -> tl.tuple:
+    """The slots `[BT]` of this program's `block`, and their experts one-hot `[BT,BE]`."""
+    slot = (tl.program_id(0).to(tl.int64) * blocks + block) * BT + tl.arange(0, BT)
+    expert = tl.load(experts + slot, slot < count, -1).to(tl.int32)
+    return slot, (expert[:, None] == tl.arange(0, BE)[None, :]).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["count", "blocks"], do_not_specialize_on_alignment=["experts"])
+def _count_slots(
+    experts: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.tensor,
+    E: tl.constexpr,
+    BE: tl.constexpr,
+    BT: tl.constexpr,
+) -> None:
+    hits = tl.zeros((BT, BE), tl.int32)
+    for block in range(blocks):
+        hits += _read_block(experts, count, blocks, block, BE, BT)[1]
+    j = tl.arange(0, BE)
+    tl.store(table + tl.program_id(0).to(tl.int64) * E + j, tl.sum(hits, axis=0), j < E)
+
+
+@triton.jit(do_not_specialize=["programs"])
+def _scan_counts(
+    table: tl.tensor, totals: tl.tensor, programs: tl.tensor, E: tl.constexpr, BP: tl.constexpr, BE: tl.constexpr
+) -> None:
+    i, j = tl.arange(0, BP)[:, None], tl.program_id(0) * BE + tl.arange(0, BE)[None, :]
+    cells, inside = table + i.to(tl.int64) * E + j, (i < programs) & (j < E)
+    counts = tl.load(cells, inside, 0)
+    tl.store(cells, tl.cumsum(counts, axis=0) - counts, inside)
+    tl.store(totals + j, tl.sum(counts, axis=0, keep_dims=True).to(tl.int64), j < E)
+
+
+@triton.jit(do_not_specialize=["rows", "count", "blocks"], do_not_specialize_on_alignment=["experts"])
+def _place_slots(
+    experts: tl.tensor,
+    table: tl.tensor,
+    totals: tl.tensor,
+    order: tl.tensor,
+    position: tl.tensor,
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.tensor,
+    E: tl.constexpr,
+    BE: tl.constexpr,
+    BT: tl.constexpr,
+) -> None:
+    j = tl.arange(0, BE)
+    sizes = tl.load(totals + j, j < E, 0).to(tl.int32)
+    ends = tl.cumsum(sizes, axis=0)
+    if tl.program_id(0) == 0:
+        tl.store(offsets, 0)
+        tl.store(offsets + 1 + j, ends, j < E)
+    free = ends - sizes + tl.load(table + tl.program_id(0).to(tl.int64) * E + j, j < E, 0)
+    for block in range(blocks):
+        slot, hits = _read_block(experts, count, blocks, block, BE, BT)
+        # A slot with no expert sums to nothing, which makes -1.
+        row = tl.sum(hits * (free[None, :] + tl.cumsum(hits, axis=0)), axis=1) - 1
+        tl.store(position + slot, row, slot < count)
+        tl.store(order + row, slot.to(tl.int32), (row >= 0) & (row < rows))
+        free += tl.sum(hits, axis=0)
