@@ -1,0 +1,25 @@
+"""`moe-plugin launch`: Megatron's own trainer and `pretrain_gpt.py`'s flags, with our layer."""
+
+import argparse
+from typing import Any
+
+
+def add_launch(commands: Any) -> None:
+    # Every word after `launch` is Megatron's to parse, --help included, so here nothing counts as an option.
+    parser = commands.add_parser(
+        "launch", help="run a pretrain_gpt.py job with our layer", add_help=False, prefix_chars="\0"
+    )
+    parser.add_argument("flags", nargs=argparse.REMAINDER)
+    parser.set_defaults(run=_launch)
+
+
+def _launch(arguments: argparse.Namespace) -> None:
+    from moe_plugin_recipes.launch.settings import read_settings
+
+    settings = read_settings(arguments.flags)
+    from moe_plugin.megatron.versions import require_trainer
+
+    require_trainer()
+    from moe_plugin_recipes.launch.run import launch
+
+    launch(arguments.flags, settings)

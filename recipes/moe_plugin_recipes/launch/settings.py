@@ -1,0 +1,94 @@
+"""Our own flag, `--plugin KEY=VALUE ...`. It is checked before PyTorch loads."""
+
+import argparse
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+from omegaconf import OmegaConf
+
+from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.diagnostics.options import Monitoring
+from moe_plugin.errors import nearest
+from moe_plugin.options import Options, build
+from moe_plugin_recipes.loading import apply_override
+
+
+@dataclass(frozen=True)
+class Monitor(Monitoring):
+    """Unless `enabled` is given, the monitor runs wherever it can. An alarm can also `checkpoint` and `stop`."""
+
+    enabled: bool | None = None
+    folder: str | None = None
+    checkpoint: bool = False
+    stop: bool = False
+
+    def check(self) -> None:
+        super().check()
+        for name in ("checkpoint", "stop"):
+            self.require(name, self.enabled is not False or not getattr(self, name), "needs monitor.enabled=true.")
+
+    @property
+    def asked_for(self) -> bool:
+        return self.enabled is not False and self != Monitor()
+
+    @property
+    def monitoring(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(Monitoring)}
+
+
+@dataclass(frozen=True)
+class Settings(Options):
+    step: Literal["auto", "watch", "route", "compute"] = "auto"
+    moe: dict[str, Any] = field(default_factory=dict)  # Changes to the `MoEConfig` that the job's flags give.
+    monitor: Monitor = field(default_factory=Monitor)
+    check_checkpoint: bool = True
+    dry_run: bool = False
+
+    def check(self) -> None:
+        known = [each.name for each in dataclasses.fields(MoEConfig)]
+        for key in self.moe.keys() - known:
+            raise ConfigError(f"moe.{key} is not a setting. {nearest(str(key), known)}")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("moe-plugin")
+    group.add_argument(
+        "--plugin",
+        metavar="KEY=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="step=auto|watch|route|compute; a recipe's moe.* and monitor.* keys, such as moe.dispatcher=alltoall; "
+        "monitor.folder=DIR; check_checkpoint=false; dry_run=true",
+    )
+    group.add_argument(
+        "--plugin-import",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="import this first, so that --plugin can name its dispatchers and other parts",
+    )
+    return parser
+
+
+def read_settings(flags: Sequence[str]) -> Settings:
+    try:
+        parser = add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False))
+        ours, _ = parser.parse_known_args(flags)
+        for module in ours.plugin_import:
+            importlib.import_module(module)
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"{error}; write, for example, --plugin step=route.") from None
+    except ImportError as error:
+        raise ConfigError(f"--plugin-import failed: {error}. Install it, or put it on PYTHONPATH.") from None
+    tree = OmegaConf.create()
+    for override in ours.plugin:
+        key, _, text = override.partition("=")
+        if key == "monitor.folder" and text:
+            OmegaConf.update(tree, key, text)  # A folder such as 007 stays text.
+        else:
+            apply_override(tree, override)
+    return build(Settings, cast(dict[str, Any], OmegaConf.to_container(tree)))
