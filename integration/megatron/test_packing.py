@@ -72,4 +72,6 @@ def one_run_a_rank(contiguous):
 @pytest.mark.skipif(not hasattr(PackedSeqParams, "tokens_per_sample"), reason="this Megatron-Core has neither layout")
 @pytest.mark.parametrize("contiguous", [False, True])
 def test_folded_samples_and_contiguous_context_shards(contiguous):
+    if contiguous:
+        pytest.importorskip("megatron.core.transformer.moe.moe_layer_config")
     run_ranks(2, one_run_a_rank, contiguous)

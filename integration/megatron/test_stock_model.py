@@ -55,7 +55,7 @@ def logged(config, names=NAMES):
 
 
 def forget_tracker():
-    if TRACKER_COUNTS_MTP:
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
         moe_utils.get_moe_metrics_tracker().metrics.clear()
     else:
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
