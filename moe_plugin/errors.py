@@ -12,6 +12,10 @@ class StorageError(OSError):
     """A file of a run cannot be written or read, as on a full disk."""
 
 
+class RankError(RuntimeError):
+    """Another rank has failed or died. The message names it, and gives its cause."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or lists them all."""
     names = sorted(known)

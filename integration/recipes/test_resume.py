@@ -131,7 +131,7 @@ def test_a_resume_that_would_change_the_meaning_names_the_key(tmp_path):
         "train.global_batch=16": "train.global_batch=16 differs",
         SHARDED: "parallel.distributed_optimizer=True differs",
         f"data.path={text}": "data.path gives other tokens",
-        "model.rope_base=500": "model.rope_base=500 differs",
+        "model.rope_base=500": "model.rope_base=500.0 differs",
         f"run_dir={tmp_path / 'branch'} train.resume_from={tmp_path / 'run'} train.steps=2": "set train.steps above",
         f"data.tokenizer={tmp_path} data.path={text}": "data.tokenizer's vocabulary=2 differs from the 256",
         "moe.bias.rate=0": "set moe.bias.frozen=true",

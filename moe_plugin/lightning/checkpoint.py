@@ -1,8 +1,6 @@
 """A checkpoint folder: Megatron's distributed checkpoint under stock keys, plus `trainer.pt` with Lightning's state."""
 
 import io
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 from torch import nn
 
 from moe_plugin.errors import ConfigError
+from moe_plugin.groups import failing_together, gathered_objects, world_group
+from moe_plugin.lightning import storage
 from moe_plugin.lightning.optimizer import OptimizerAdapter
+from moe_plugin.lightning.shards import write_shards
 from moe_plugin.megatron.optimizer_state import METADATA, OptimizerShards, parts_of
 
 FORMAT_VERSION = 1
@@ -25,30 +26,33 @@ _BIAS = ".router.expert_bias"
 
 def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None) -> None:
     """Collective. `folder` appears whole or not at all."""
-    if folder.exists() and not (folder / TRAINER_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ConfigError(f"{str(folder)!r} exists and is not a checkpoint, so it is left alone; save to a new folder.")
-    _require_plain(state)
-    partial, replaced = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
-    if dist.get_rank() == 0:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-    dist.barrier()
+    with failing_together(ConfigError):
+        if folder.exists() and not is_ours(folder) and (folder.is_file() or any(folder.iterdir())):
+            raise ConfigError(f"{str(folder)!r} exists and is not a checkpoint, so it is left alone; save elsewhere.")
+        _require_plain(state)
+    _require_finite(folder, chunks)
     shards = model_shards(chunks)
     state = state | {"moe_plugin": {"version": FORMAT_VERSION, "optimizer": optimizer and _summary(optimizer)}}
     if optimizer is not None:
         shards["optimizer"] = OptimizerShards(optimizer.inner, shards, optimizer.updates, loading=False).shards
-    dist_checkpointing.save(shards, str(partial), content_metadata=METADATA)
-    if dist.get_rank() == 0:
-        with open(partial / TRAINER_FILE, "wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.rmtree(replaced, ignore_errors=True)
-        if folder.exists():
-            folder.rename(replaced)
-        partial.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-    dist.barrier()
+    with storage.staged(folder) as draft:
+        write_shards(shards, draft, folder)
+        with storage.writing(folder):
+            if dist.get_rank() == 0:
+                with open(draft / TRAINER_FILE, "wb") as file:
+                    torch.save(state, file)
+
+
+def _require_finite(folder: Path, chunks: Sequence[nn.Module]) -> None:
+    """Such a checkpoint is of no use, and would push out one that is."""
+    with failing_together(FloatingPointError):
+        for chunk in chunks:
+            for name, weight in chunk.named_parameters():
+                if not weight.isfinite().all():
+                    raise FloatingPointError(
+                        f"{name} is infinite or NaN on rank {dist.get_rank()}, so {str(folder)!r} was not saved; "
+                        "resume from the last checkpoint with a lower learning rate."
+                    )
 
 
 def _require_plain(state: dict[str, Any]) -> None:
@@ -60,6 +64,17 @@ def _require_plain(state: dict[str, Any]) -> None:
             f"The Trainer's state holds a {names[0]}, which a checkpoint could not load safely; keep it out of "
             "save_hyperparameters and state_dict, or allow it with torch.serialization.add_safe_globals."
         )
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether `save` wrote it, even if a file has since been lost."""
+    return (folder / TRAINER_FILE).exists() or (folder / storage.CHECKSUMS).exists()
+
+
+def require_intact(folder: Path) -> None:
+    """Collective. A checkpoint that Megatron's own trainer wrote has no checksums, and passes."""
+    if is_ours(folder) and (fault := storage.damage(folder)):
+        raise ConfigError(f"Checkpoint {str(folder)!r} is damaged: {fault}. Use an earlier one.")
 
 
 def read_trainer_state(folder: Path) -> dict[str, Any]:
@@ -129,9 +144,7 @@ def _fitted(shards: dict[str, Any], folder: Path, chunks: Sequence[nn.Module]) -
     mine = {
         s.key: (s.global_shape, s.allow_shape_mismatch) for s in nested_values(built) if isinstance(s, ShardedTensor)
     }
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, mine)
-    wanted = {key: shape for shapes in by_rank for key, shape in shapes.items()}
+    wanted = {key: shape for shapes in gathered_objects(mine, world_group()) for key, shape in shapes.items()}
     for key in sorted(stored.keys() - wanted.keys()):
         if key.endswith(_BIAS):
             raise ConfigError(f"{str(folder)!r} has a selection bias that this model would lose; set bias.frozen=true.")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from moe_plugin.errors import ConfigError
+from moe_plugin.finite import FiniteWatch
 from moe_plugin.lightning.window import WindowLoader
 from moe_plugin.step import Step, summarize
 
@@ -21,8 +22,13 @@ class LoopDriver:
         self._batches = self._backwards = 0  # in this step; Lightning does not see a bare `backward()`
         # A manual loop may step the bare optimizer, which Lightning does not see.
         self._hooks = [optimizer.register_step_post_hook(lambda *_: self.end()) for optimizer in trainer.optimizers]
+        self._watch = FiniteWatch()
+        # Every kind of checkpoint asks for the state dict, whereas one of weights alone calls no callback.
+        self._hooks.append(module.register_state_dict_pre_hook(self._watch.check))
+        self._hooks.append(module.register_load_state_dict_post_hook(self._watch.clear))
 
     def close(self) -> None:
+        self._watch.check()
         for hook in self._hooks:
             hook.remove()
 
@@ -64,7 +70,11 @@ class LoopDriver:
 
     def end(self) -> None:
         if self._counting:
-            self.module.log_dict(summarize(self.step.end(skipped=self._overflowed()).values()))
+            reports, number = self.step.end(skipped=self._overflowed()), self.trainer.global_step + 1
+            self._watch.note(number, reports)
+            if number % max(self.trainer.log_every_n_steps, 1) == 0:  # Lightning then waits for the device too.
+                self._watch.check()
+            self.module.log_dict(summarize(reports.values()))
 
     def _begin(self) -> None:
         scaler = self._scaler()

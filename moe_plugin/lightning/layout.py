@@ -1,13 +1,18 @@
 """What must hold of a Trainer and of its ranks before Megatron can train under it."""
 
 import datetime
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
+from moe_plugin.agreement import require_same
 from moe_plugin.errors import ConfigError
+from moe_plugin.groups import world_group
 from moe_plugin.lightning.module import GPTModule
+
+_OPTIMIZER_KEYS = ("optimizer", "lr", "min_lr", "weight_decay", "clip_grad", "use_distributed_optimizer")
 
 
 def check_trainer(module: GPTModule) -> None:
@@ -32,9 +37,16 @@ def check_trainer(module: GPTModule) -> None:
         raise ConfigError("OptimizerConfig.lr is not set; give the peak learning rate.")
 
 
-def join_groups(config: TransformerConfig, timeout: datetime.timedelta | None) -> None:
-    """Create Megatron's process groups, unless an earlier call of the Trainer has made the same ones."""
-    layout = {
+def check_agreement(module: GPTModule, **strategy: int) -> None:
+    """Collective. The MoE layers compare their own options, since only some ranks hold each."""
+    schedule = {key: getattr(module, key) for key in ("warmup_steps", "decay_steps", "decay_style")}
+    options = {key: getattr(module.optimizer_config, key) for key in _OPTIMIZER_KEYS}
+    steps = {"max_steps": module.trainer.max_steps}
+    require_same(_layout(module.config) | strategy | steps | schedule | options, world_group())
+
+
+def _layout(config: TransformerConfig) -> dict[str, Any]:
+    return {
         "tensor_model_parallel_size": config.tensor_model_parallel_size,
         "pipeline_model_parallel_size": config.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": config.virtual_pipeline_model_parallel_size,
@@ -42,6 +54,11 @@ def join_groups(config: TransformerConfig, timeout: datetime.timedelta | None) -
         "expert_model_parallel_size": config.expert_model_parallel_size,
         "expert_tensor_parallel_size": config.expert_tensor_parallel_size,
     }
+
+
+def join_groups(config: TransformerConfig, timeout: datetime.timedelta | None) -> None:
+    """Create Megatron's process groups, unless an earlier call of the Trainer has made the same ones."""
+    layout = _layout(config)
     tensor, pipeline, _, context, expert, expert_tensor = layout.values()
     for name, ranks in (
         ("tensor × context × pipeline", tensor * context * pipeline),

@@ -99,6 +99,10 @@ class GPTModule(LightningModule):
             self.log(name, value, prog_bar=name in ("tokens_per_s", "imbalance"), on_epoch=False)
 
     @override
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        self._strategy.require_finite()
+
+    @override
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._evaluate("val_loss", batch)
 

@@ -16,18 +16,20 @@ from lightning.pytorch.trainer.states import TrainerFn
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 from typing_extensions import override
 
 from moe_plugin.errors import ConfigError
+from moe_plugin.finite import describe_non_finite, non_finite_step
+from moe_plugin.groups import gathered_objects
 from moe_plugin.lightning import checkpoint as folder
-from moe_plugin.lightning import microbatches
-from moe_plugin.lightning.layout import check_trainer, join_groups
+from moe_plugin.lightning import microbatches, storage
+from moe_plugin.lightning.layout import check_agreement, check_trainer, join_groups
 from moe_plugin.lightning.module import Batch, GPTModule
-from moe_plugin.lightning.optimizer import OptimizerAdapter
+from moe_plugin.lightning.optimizer import OptimizerAdapter, rate_schedule
+from moe_plugin.lightning.termination import Termination
 from moe_plugin.megatron import run_on_cpu, with_prepass
 from moe_plugin.step import Step, summarize
 
@@ -62,6 +64,8 @@ class MegatronStrategy(DDPStrategy):
         self.ddp_config = ddp or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         self.optimizer: OptimizerAdapter | None = None
         self.step_metrics: dict[str, float] = {}  # of the last optimizer step, the same on all ranks
+        self.non_finite: str | None = None  # where the last step's router input was not finite, likewise
+        self.termination = Termination()
         self._wrapped: list[Any] = []  # the module's chunks as Megatron's schedule takes them
         self._wrapped_for: GPTModule | None = None
 
@@ -84,6 +88,7 @@ class MegatronStrategy(DDPStrategy):
         super().setup_distributed()
         if self.root_device.type == "cpu":
             run_on_cpu()
+        check_agreement(self._module, micro_batch_size=self.micro_batch_size, seed=self.seed)
         join_groups(self._module.config, self._timeout)
         seed = self.seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
         torch.manual_seed(seed)
@@ -101,9 +106,12 @@ class MegatronStrategy(DDPStrategy):
             self._wrapped = [Float16Module(config, c) if config.bf16 or config.fp16 else c for c in module.chunks]
             self._wrapped_for, self.optimizer = module, None
         self._schedule = with_prepass(get_forward_backward_func())
+        self.non_finite = None
+        if trainer.state.fn != TrainerFn.PREDICTING:
+            self.termination.listen(trainer)
         if trainer.state.fn == TrainerFn.FITTING:
             self.optimizer = self.optimizer or self._wrap_for_training()
-            self._rates = self._rate_schedule(trainer)
+            self._rates = rate_schedule(self.optimizer, module)
             self._step = Step(module)
             self.setup_optimizers(trainer)
 
@@ -129,27 +137,6 @@ class MegatronStrategy(DDPStrategy):
             config.no_sync_func = chunks[0].no_sync if len(chunks) == 1 else [chunk.no_sync for chunk in chunks]
         return OptimizerAdapter(optimizer)
 
-    def _rate_schedule(self, trainer: Trainer) -> OptimizerParamScheduler:
-        module, options = self._module, self._module.optimizer_config
-        steps = module.decay_steps or trainer.max_steps
-        if steps < 1 and module.decay_style != "constant":
-            raise ConfigError(
-                "The learning rate has no end to decay towards; set decay_steps or the Trainer's max_steps."
-            )
-        return OptimizerParamScheduler(
-            self.optimizer,
-            init_lr=0.0,
-            max_lr=options.lr,
-            min_lr=options.min_lr or 0.0,
-            lr_warmup_steps=module.warmup_steps,
-            lr_decay_steps=max(steps, module.warmup_steps + 1),
-            lr_decay_style=module.decay_style,
-            start_wd=options.weight_decay,
-            end_wd=options.weight_decay,
-            wd_incr_steps=1,
-            wd_incr_style="constant",
-        )
-
     def run_schedule(self, batch: Batch, training: bool) -> tuple[float, float]:
         """Forward, and backward if `training`, over a batch. Returns all ranks' mean loss and their token count."""
         module, parts = self._module, microbatches.split(batch, self.micro_batch_size)
@@ -166,14 +153,33 @@ class MegatronStrategy(DDPStrategy):
                 micro_batch_size=self.micro_batch_size,
                 forward_only=not training,
             )
+        # Only the last stage has losses, once on each tensor rank. All else that the ranks must agree on goes along.
         total = sum(sums, torch.zeros(2, dtype=torch.float64, device=self.root_device))
-        dist.all_reduce(total)  # Only the last stage has losses, once on each tensor rank.
-        loss, tokens = total.tolist()
+        counted = [balancer.tally.non_finite for balancer in self._step.balancers.values()] if training else []
+        broken = torch.stack(counted).sum() if counted else total.new_zeros(())
+        total = torch.stack([*total, broken.double(), total.new_full((), self.termination.signalled)])
+        dist.all_reduce(total)
+        loss, tokens, non_finite, signals = total.tolist()
+        if training and self.optimizer is not None:
+            self.optimizer.withheld = non_finite > 0
+        self.termination.agreed = signals > 0
+        # A validation within a fit runs to its end, so that the step's log is whole.
+        self.termination.tell(module.trainer, now=training or module.trainer.state.fn != TrainerFn.FITTING)
         return loss / max(tokens, 1), tokens / module.config.tensor_model_parallel_size
+
+    def require_finite(self) -> None:
+        """The step has changed nothing, and its callbacks have had their turn to record it."""
+        if self.non_finite:
+            raise non_finite_step(self._module.global_step, self.non_finite)
+
+    @override
+    def on_validation_end(self) -> None:
+        self.termination.tell(self._module.trainer)
 
     def _begin_step(self, count: int) -> None:
         """The rate and the random state follow from the step's number, so a checkpoint need not hold them."""
         assert self.optimizer is not None
+        self.require_finite()  # In case a subclass of the module has replaced the hook that asks.
         number = self._module.global_step
         place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank(True)
         tensor_parallel.model_parallel_cuda_manual_seed(random.Random(f"{self.seed} {number} {place}").getrandbits(62))
@@ -192,11 +198,10 @@ class MegatronStrategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self.optimizer is not None
         loss = super().optimizer_step(optimizer, closure, model, **kwargs)
-        reports = [report.cpu() for report in self._step.end(skipped=self.optimizer.skipped).values()]
-        if (stages := parallel_state.get_pipeline_model_parallel_world_size()) > 1:
-            by_stage: list[Any] = [None] * stages
-            dist.all_gather_object(by_stage, reports, parallel_state.get_pipeline_model_parallel_group())
-            reports = [report for stage in by_stage for report in stage]
+        mine = {name: report.cpu() for name, report in self._step.end(skipped=self.optimizer.skipped).items()}
+        stages = gathered_objects(mine, parallel_state.get_pipeline_model_parallel_group())
+        reports = [report for stage in stages for report in stage.values()]
+        self.non_finite = describe_non_finite({n: int(r.non_finite) for stage in stages for n, r in stage.items()})
         self.step_metrics = {"grad_norm": self.optimizer.grad_norm, "lr": self._rates.get_lr({})}
         self.step_metrics |= {name: value.item() for name, value in summarize(reports).items()}
         return loss
@@ -233,17 +238,20 @@ class MegatronStrategy(DDPStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        state = folder.read_trainer_state(Path(checkpoint_path))
+        path = storage.latest(Path(checkpoint_path))
+        folder.require_intact(path)
+        state = folder.read_trainer_state(path)
         saved = state["moe_plugin"]["optimizer"]
         if self._module.trainer.state.fn != TrainerFn.FITTING:
             saved = None
         elif saved is None:
             raise ConfigError(f"{str(checkpoint_path)!r} has no optimizer state to resume; use load_weights instead.")
-        folder.load(Path(checkpoint_path), self._chunks, self.optimizer, saved)
+        folder.load(path, self._chunks, self.optimizer, saved)
         return state
 
     def load_weights(self, path: str | Path) -> None:
         """Start from the weights of any Megatron distributed checkpoint. Call it on all ranks, in `on_fit_start`."""
+        folder.require_intact(Path(path))
         folder.load(Path(path), self._chunks, self.optimizer, None)
 
     @override

@@ -14,8 +14,10 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.errors import RankError, StorageError
 from moe_plugin_recipes.bench import add_bench
 from moe_plugin_recipes.data import open_corpus
+from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
 from moe_plugin_recipes.report import add_report
@@ -47,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(f"moe-plugin: error: {_line(error)}", file=sys.stderr)
         return 2
-    except FloatingPointError as error:
+    except (FloatingPointError, RankError, StorageError) as error:
         print(f"moe-plugin: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -69,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         help="import this first, so that the recipe can name its loggers, dispatchers and other parts",
     )
     train.set_defaults(run=_train)
+    add_launch(commands)
     add_bench(commands)
     add_report(commands)
     add_plan(commands)

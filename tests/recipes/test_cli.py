@@ -85,7 +85,7 @@ def test_a_run_folder_serves_one_job_and_spares_the_users_files(capsys, tmp_path
 def test_the_log_loses_only_the_steps_that_will_run_again(tmp_path):
     folder = RunFolder(str(tmp_path))
     for step in (1, 2, 3):
-        folder.append(step, {"loss": 1.5, "grad_norm": float("nan")}, durable=False)
+        folder.append(step, {"loss": 1.5, "grad_norm": float("nan")})
     folder.metrics.write_text("\n" + folder.metrics.read_text())
     folder.begin(load_recipe("olmo-tiny"), 2)
     assert folder.metrics.read_text().splitlines()[1:] == [

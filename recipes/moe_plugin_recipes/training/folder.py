@@ -1,9 +1,9 @@
 """A run folder: `recipe.yaml`, `metrics.jsonl`, `checkpoints/step-N/`, `routing/` and the loggers' files."""
 
 import contextlib
+import itertools
 import json
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moe_plugin import ConfigError
+from moe_plugin.lightning.storage import sync
 from moe_plugin_recipes.loading import recipe_yaml
 from moe_plugin_recipes.recipe import Recipe
 
@@ -53,6 +54,8 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"run_dir={self.name!r} cannot be written: {error.strerror}. Choose another.") from None
         try:
+            for leftover in self.path.glob("checkpoints/.step-*.partial"):  # Of a killed save, and as large as one.
+                shutil.rmtree(leftover, ignore_errors=True)
             yield
         finally:
             lock.release()
@@ -61,25 +64,34 @@ class RunFolder:
         """Record the recipe, and forget the steps after `step`, which will run again."""
         draft = self.recipe.with_suffix(".partial")
         draft.write_text(_HEADER + recipe_yaml(recipe), encoding="utf-8")
+        sync(draft)
         draft.replace(self.recipe)
         with open(self.metrics, "a+b") as file:
             file.seek(0)
             end = 0
-            for line in file:
+            for line in file if step else ():
                 number = re.match(rb'\{"step": (\d+)', line)
                 if not line.endswith(b"\n") or (number and int(number[1]) > step):
                     break
                 end += len(line)
+                if number and int(number[1]) == step:  # A machine that crashed may have left anything after it.
+                    break
             file.truncate(end)
 
-    def append(self, step: int, metrics: Mapping[str, float], durable: bool) -> None:
+    def append(self, step: int, metrics: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so those become null."""
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with open(self.metrics, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | finite) + "\n")
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+
+    def sync_logs(self) -> None:
+        """A checkpoint must not reach the disk before the logs that lead up to it."""
+        sync(self.metrics, *(path for path in self.routing.glob("*") if path.is_file()), self.path)
+
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Rename a damaged checkpoint, so that it is neither resumed, nor replaced, nor pruned."""
+        names = (f"damaged-{checkpoint.name}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
+        return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
 
     def prune(self, keep: int) -> None:
         """Remove all but the newest `keep` checkpoints; 0 keeps them all."""

@@ -10,10 +10,12 @@ from moe_plugin_recipes.recipe import Log, LoggerChoice
 
 
 def build_loggers(log: Log, folder: Path) -> list[Logger]:
-    loggers = [_logger(f"log.loggers[{index}]", choice, folder) for index, choice in enumerate(log.loggers)]
-    if log.tensorboard:
-        loggers.insert(0, TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False))
-    return loggers
+    return [_logger(f"log.loggers[{index}]", choice, folder) for index, choice in enumerate(log.loggers)]
+
+
+def tensorboard(folder: Path, step: int) -> Logger:
+    """It hides what an earlier start logged after `step` finished steps. Lightning numbers its entries from 0."""
+    return TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False, purge_step=step)
 
 
 def _logger(key: str, choice: LoggerChoice, folder: Path) -> Logger:

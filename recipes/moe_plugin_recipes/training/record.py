@@ -15,17 +15,18 @@ from moe_plugin_recipes.training.resume import STATE_KEY, Start
 class RunRecord(Callback):
     """`last` holds the newest step's metrics. The Trainer must call `monitor`, if there is one, before this."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, start: Start, identity: dict[str, Any]) -> None:
-        self.recipe, self.folder, self.start, self.identity = recipe, folder, start, identity
+    def __init__(self, recipe: Recipe, folder: RunFolder, identity: dict[str, Any]) -> None:
+        self.recipe, self.folder, self.identity = recipe, folder, identity
+        self.start = Start()  # The ranks find the true one once they have met.
         self.last: dict[str, float] = {}
-        self._awaits_validation = self._stopping = False
+        self._awaits_validation = False
         options = dict(vars(recipe.monitor))
         self.monitor = RoutingMonitor(folder.routing, **options) if options.pop("enabled") else None
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.start.weights is not None:
-            cast(MegatronStrategy, trainer.strategy).load_weights(self.start.weights)
+            _strategy(trainer).load_weights(self.start.weights)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -40,41 +41,52 @@ class RunRecord(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         train, step = self.recipe.train, trainer.global_step
         self.last = {name: float(value) for name, value in trainer.callback_metrics.items() if name != "val_loss"}
-        overflow_is_routine = train.precision == "fp16"
-        if not (math.isfinite(self.last["loss"]) and (overflow_is_routine or math.isfinite(self.last["grad_norm"]))):
-            self._flush_routing(trainer)  # Its alarm names the first layer whose scores broke.
-            self._write(trainer, checkpoint=False)
+        overflow_is_routine, router = train.precision == "fp16", _strategy(trainer).non_finite
+        loss, norm = self.last["loss"], self.last["grad_norm"]
+        if router or not (math.isfinite(loss) and (overflow_is_routine or math.isfinite(norm))):
+            self._flush_routing(trainer)
+            self._write(trainer, save=False)
+            cause = router or f"Its loss is {loss} and its gradient norm {norm}."
             raise FloatingPointError(
-                f"Step {step} has loss {self.last['loss']} and gradient norm {self.last['grad_norm']}, and was not "
-                f"saved; resume from the last checkpoint with run_dir={self.recipe.run_dir} and a lower train.lr."
+                f"Step {step} is not finite, and was not saved. {cause} Resume from the last checkpoint with "
+                f"run_dir={self.recipe.run_dir} and a lower train.lr."
             )
         if step == train.steps:
             trainer.should_stop = True  # This makes Lightning validate once more.
-        if self._due(step, train.checkpoint_every):
-            self._flush_routing(trainer)  # A run that resumes here then has no gap in its routing files.
-        self._stopping = trainer.should_stop
-        self._awaits_validation = train.validation_batches > 0 and self._due(step, train.validate_every)
+        if self._saves(trainer):
+            self._flush_routing(trainer)  # An alarm in these last steps may stop the run.
+        self._awaits_validation = train.validation_batches > 0 and self._due(trainer, train.validate_every)
         if not self._awaits_validation:
-            self._write(trainer, self._due(step, train.checkpoint_every))
+            self._write(trainer, save=self._saves(trainer))
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._awaits_validation:  # Lightning may repeat a validation after a resume.
             self._awaits_validation = False
             self.last["val_loss"] = float(trainer.callback_metrics["val_loss"])
-            self._write(trainer, self._due(trainer.global_step, self.recipe.train.checkpoint_every))
+            self._write(trainer, save=self._saves(trainer))
 
-    def _due(self, step: int, every: int) -> bool:
-        return self._stopping or step == self.recipe.train.steps or (every > 0 and step % every == 0)
+    def _due(self, trainer: Trainer, every: int) -> bool:
+        return trainer.should_stop or (every > 0 and trainer.global_step % every == 0)
+
+    def _saves(self, trainer: Trainer) -> bool:
+        return self._due(trainer, self.recipe.train.checkpoint_every) or _strategy(trainer).termination.agreed
 
     def _flush_routing(self, trainer: Trainer) -> None:
         if self.monitor:
             self.monitor.flush(trainer)
 
-    def _write(self, trainer: Trainer, checkpoint: bool) -> None:
+    def _write(self, trainer: Trainer, save: bool) -> None:
         if trainer.is_global_zero:
-            self.folder.append(trainer.global_step, self.last, durable=checkpoint)
-        if checkpoint:
+            self.folder.append(trainer.global_step, self.last)
+        if save:
+            self._flush_routing(trainer)  # A run that resumes here then has no gap in its routing files.
+            if trainer.is_global_zero:
+                self.folder.sync_logs()
             trainer.save_checkpoint(self.folder.checkpoint(trainer.global_step), weights_only=False)
             if trainer.is_global_zero:
                 self.folder.prune(self.recipe.train.keep_checkpoints)
+
+
+def _strategy(trainer: Trainer) -> MegatronStrategy:
+    return cast(MegatronStrategy, trainer.strategy)

@@ -1,12 +1,14 @@
 """Where a run starts: afresh, from weights, or from a checkpoint that its recipe can continue."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
-from moe_plugin.lightning.checkpoint import TRAINER_FILE, read_trainer_state
+from moe_plugin.groups import gathered_objects, world_group
+from moe_plugin.lightning.checkpoint import TRAINER_FILE, is_ours, read_trainer_state
+from moe_plugin.lightning.storage import damage
 from moe_plugin_recipes.data import Corpus
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
@@ -29,6 +31,7 @@ class Start:
     step: int = 0
     checkpoint: Path | None = None  # to resume, with its optimizer
     weights: Path | None = None  # to take the weights from
+    damaged: Mapping[Path, str] = field(default_factory=dict)  # newer checkpoints that were passed over, and why
 
 
 def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str, Any]]:
@@ -50,28 +53,53 @@ def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str
     }
 
 
+def candidates(recipe: Recipe, folder: RunFolder) -> list[Path]:
+    """Newest first. The run folder's own checkpoints come before any other, so that a command resumes itself."""
+    key = "resume_from" if recipe.train.resume_from else "init_from"
+    if not folder.checkpoint_steps() and (name := getattr(recipe.train, key)):
+        folder = RunFolder(name)
+        if (folder.path / "metadata.json").is_file() or is_ours(folder.path):
+            return [folder.path]
+        if not folder.checkpoint_steps():
+            raise ConfigError(
+                f"train.{key}={name!r} holds no checkpoint; give a run folder or a folder under its checkpoints/."
+            )
+    return [folder.checkpoint(step) for step in reversed(folder.checkpoint_steps())]
+
+
 def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder) -> Start:
-    """The run folder's own newest checkpoint comes first, so that running a command again resumes it."""
-    if steps := folder.checkpoint_steps():
-        return _resumed(folder.checkpoint(steps[-1]), now, "set it back, or choose a new run_dir")
-    if recipe.train.resume_from:
-        fixed = {part: now[part] for part in ("weights", "optimizer")}  # A branch may go on with other data.
-        start = _resumed(_checkpoint_in("train.resume_from", recipe.train.resume_from), fixed, "set it back")
-        if start.step >= recipe.train.steps:
-            raise ConfigError(f"train.resume_from is at step {start.step}; set train.steps above that.")
-        return start
-    if not recipe.train.init_from:
+    """Collective. It changes no file."""
+    # Rank 0's view, since a network file system may show the ranks different ones.
+    paths, own = gathered_objects((candidates(recipe, folder), bool(folder.checkpoint_steps())), world_group())[0]
+    if not paths:
         return Start()
-    path = _checkpoint_in("train.init_from", recipe.train.init_from)
-    if (path / TRAINER_FILE).exists():
-        _compare(path, read_trainer_state(path), {"weights": now["weights"]}, "set it back")
-    return Start(weights=path)
-
-
-def _resumed(path: Path, now: dict[str, dict[str, Any]], fix: str) -> Start:
+    path, damaged = _newest_intact(paths, own)
+    if not own and recipe.train.init_from:
+        if (path / TRAINER_FILE).exists():
+            _compare(path, read_trainer_state(path), {"weights": now["weights"]}, "set it back")
+        return Start(weights=path, damaged=damaged)
     state = read_trainer_state(path)
-    _compare(path, state, now, fix)
-    return Start(state["global_step"], checkpoint=path)
+    if own:
+        _compare(path, state, now, "set it back, or choose a new run_dir")
+    else:  # A branch may go on with other data.
+        _compare(path, state, {part: now[part] for part in ("weights", "optimizer")}, "set it back")
+        if state["global_step"] >= recipe.train.steps:
+            raise ConfigError(f"train.resume_from is at step {state['global_step']}; set train.steps above that.")
+    return Start(state["global_step"], checkpoint=path, damaged=damaged)
+
+
+def _newest_intact(paths: list[Path], own: bool) -> tuple[Path, dict[Path, str]]:
+    damaged = {}
+    for path in paths:
+        has_checksums = own or len(paths) > 1 or is_ours(path)  # Those of Megatron's own trainer have none.
+        if not (has_checksums and (fault := damage(path))):
+            return path, damaged
+        damaged[path] = fault
+    # Starting afresh would erase the log of a run that a backup can still save.
+    raise ConfigError(
+        f"Checkpoint {str(paths[0])!r} is damaged: {damaged[paths[0]]}. There is no intact one to take its place; "
+        f"restore one, or choose {'a new run_dir' if own else 'another'}."
+    )
 
 
 def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], fix: str) -> None:
@@ -82,13 +110,3 @@ def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], 
             if key == "data":
                 raise ConfigError(f"data.path gives other tokens than {str(path)!r} was trained on; {fix}.")
             raise ConfigError(f"{key}={values[key]} differs from the {saved} of {str(path)!r}; {fix}.")
-
-
-def _checkpoint_in(key: str, name: str) -> Path:
-    """A checkpoint folder itself, or the newest of a run folder."""
-    folder = RunFolder(name)
-    if (folder.path / "metadata.json").is_file():
-        return folder.path
-    if steps := folder.checkpoint_steps():
-        return folder.checkpoint(steps[-1])
-    raise ConfigError(f"{key}={name!r} holds no checkpoint; give a run folder or a folder under its checkpoints/.")

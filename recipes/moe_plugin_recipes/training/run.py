@@ -5,72 +5,109 @@ import logging
 import os
 import signal
 import warnings
+from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 
 from moe_plugin import ConfigError
-from moe_plugin.lightning import MegatronStrategy
+from moe_plugin.agreement import require_same
+from moe_plugin.errors import StorageError
+from moe_plugin.groups import failing_together, world_group
+from moe_plugin.lightning import GPTModule, MegatronStrategy
 from moe_plugin_recipes.data import Corpus
 from moe_plugin_recipes.recipe import Parallel, Recipe
 from moe_plugin_recipes.training.batches import CorpusBatches
 from moe_plugin_recipes.training.folder import RunFolder
-from moe_plugin_recipes.training.loggers import build_loggers
+from moe_plugin_recipes.training.loggers import build_loggers, tensorboard
 from moe_plugin_recipes.training.model import gpt_module
 from moe_plugin_recipes.training.progress import StepProgress
+from moe_plugin_recipes.training.ranks import cluster_environment, joined
 from moe_plugin_recipes.training.record import RunRecord
-from moe_plugin_recipes.training.resume import find_start, identity
+from moe_plugin_recipes.training.resume import Start, candidates, find_start, identity
 
 _log = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe, corpus: Corpus) -> None:
-    """Train to `train.steps`, from the run folder's newest checkpoint if it has one."""
+    """Train to `train.steps`, from the run folder's newest intact checkpoint if it has one."""
     _quiet_lightning()
-    joined_before = dist.is_initialized()
     on_gpu, folder = _on_gpu(recipe.parallel), RunFolder(recipe.run_dir)
     if not on_gpu and recipe.parallel.ranks_per_node > 1:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
     fixed = identity(recipe, corpus, engine=module.config.transformer_impl == "transformer_engine")
-    start = find_start(recipe, fixed, folder)
-    record = RunRecord(recipe, folder, start, fixed)
+    record = RunRecord(recipe, folder, fixed)
     trainer = _trainer(recipe, folder, record, on_gpu)
+    with joined(trainer), _storage_errors(folder), contextlib.ExitStack() as claim:
+        # Nodes may keep the same tokens in different places.
+        everywhere = {"run_dir": str(folder.path), "data": {"fingerprint": corpus.fingerprint}}
+        require_same(vars(recipe) | everywhere, world_group())
+        with failing_together(ConfigError):
+            candidates(recipe, folder)  # A mistyped source is refused before the folder is made.
+            if trainer.is_global_zero:
+                claim.enter_context(folder.claimed())
+        record.start = find_start(recipe, fixed, folder)
+        if trainer.is_global_zero:
+            _pass_over_damaged(record.start, folder)
+        terminated = _fit(trainer, module, record, corpus)
+        trainer.strategy.barrier()
+    if terminated:  # Lightning would leave with status 0, which a scheduler takes for a finished run.
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+def _fit(trainer: Trainer, module: GPTModule, record: RunRecord, corpus: Corpus) -> bool:
+    """Returns whether a SIGTERM cut the run short."""
+    recipe, start = record.recipe, record.start
     say = _log.info if trainer.is_global_zero else _log.debug
     if start.step >= recipe.train.steps:
         say(f"This run has finished. To go on, add run_dir={recipe.run_dir} and train.steps above {start.step}.")
         say("To start afresh, give a new run_dir.")
-        return
-    with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
-        say(f"Data: {corpus.description}")
-        say(f"Run folder: {recipe.run_dir}" + (f", resuming after step {start.step}" if start.step else ""))
-        batches = CorpusBatches(corpus, recipe.train, start.step)
-        try:
-            trainer.fit(module, datamodule=batches, ckpt_path=start.checkpoint)
-        except SystemExit as stop:
-            # Lightning leaves with status 0 on SIGTERM, which a scheduler would take for a finished run.
-            say(f"Stopped after step {trainer.global_step}. The same command resumes from the last checkpoint.")
-            raise SystemExit(128 + (signal.SIGTERM if isinstance(stop, SIGTERMException) else signal.SIGINT)) from None
+        return False
+    say(f"Data: {corpus.description}")
+    say(f"Run folder: {recipe.run_dir}" + (f", resuming after step {start.step}" if start.step else ""))
+    if recipe.log.tensorboard:
+        trainer.loggers = [tensorboard(record.folder.path, start.step), *trainer.loggers]
+    try:
+        trainer.fit(module, datamodule=CorpusBatches(corpus, recipe.train, start.step), ckpt_path=start.checkpoint)
+    except SIGTERMException:
+        if trainer.global_step < recipe.train.steps:
+            say(f"SIGTERM stopped the run after step {trainer.global_step}, which was saved. The same command resumes.")
+            return True
+    except SystemExit:  # Lightning's answer to Ctrl-C.
+        say(f"Stopped after step {trainer.global_step}. The same command resumes from the last checkpoint.")
+        raise SystemExit(128 + signal.SIGINT) from None
     if trainer.global_step < recipe.train.steps and record.monitor and record.monitor.findings:
         say(f"A routing alarm stopped the run after step {trainer.global_step}, which was saved.")
     if "val_loss" in record.last and trainer.is_global_zero:
         entropy = corpus.unigram_entropy(recipe.train.validation_batches * recipe.train.global_batch)
         say(f"Held-out loss: {record.last['val_loss']:.3f} nats. That text's unigram entropy: {entropy:.3f} nats.")
-    dist.barrier()
-    if not joined_before:
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
+    return False
+
+
+def _pass_over_damaged(start: Start, folder: RunFolder) -> None:
+    for path, fault in start.damaged.items():
+        # Another run's folder is not this one's to change.
+        kept = f" It is kept as {folder.set_aside(path).name}." if path.parent == folder.checkpoint(0).parent else ""
+        taken = start.checkpoint or start.weights
+        _log.warning(f"Checkpoint {str(path)!r} is damaged: {fault}.{kept} This run starts from {str(taken)!r}.")
+
+
+@contextlib.contextmanager
+def _storage_errors(folder: RunFolder) -> Iterator[None]:
+    """A full disk may show first in any file of the run, a logger's included."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, ConnectionError | TimeoutError):
+            raise
+        raise StorageError(
+            f"{error.strerror}: {str(error.filename or folder.path)!r}. The checkpoints are untouched; free some "
+            "space, or mend the file system, and resume."
+        ) from error
 
 
 def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool) -> Trainer:
@@ -84,7 +121,9 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
     if on_gpu and parallel.tensor * parallel.context > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor collectives overlap only so.
     return Trainer(
-        strategy=MegatronStrategy(train.micro_batch, ddp=ddp, seed=train.seed, cluster_environment=_cluster(parallel)),
+        strategy=MegatronStrategy(
+            train.micro_batch, ddp=ddp, seed=train.seed, cluster_environment=cluster_environment(parallel)
+        ),
         accelerator="cuda" if on_gpu else "cpu",
         devices=parallel.ranks_per_node,
         num_nodes=parallel.node_count,
@@ -107,18 +146,6 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
         enable_model_summary=False,
         enable_progress_bar=recipe.log.progress,
     )
-
-
-def _cluster(parallel: Parallel) -> ClusterEnvironment:
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    if parallel.launched:
-        return SLURMEnvironment(auto_requeue=False)
-    if parallel.node_count > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
-        raise ConfigError(
-            f"parallel.nodes={parallel.node_count} needs a launcher; start the job with torchrun or srun."
-        )
-    return LightningEnvironment()  # This process starts the node's other ranks.
 
 
 def _on_gpu(parallel: Parallel) -> bool:
