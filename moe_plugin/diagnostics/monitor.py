@@ -19,6 +19,7 @@ from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.diagnostics.probe import Probe
 from moe_plugin.diagnostics.site import Site, moe_site
 from moe_plugin.errors import ConfigError, nearest
+from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.layer import MoE
 from moe_plugin.notices import logger
 from moe_plugin.options import build
@@ -78,7 +79,23 @@ class Monitor:
         if isinstance(alarm, ConfigError):
             raise alarm
         self._alarm: Alarm = alarm
-        self._layers, self._step, self._logged = ordered, step, step
+        self._layers, self._step = ordered, step
+        self._begin_interval()
+
+    def _begin_interval(self) -> None:
+        self._logged = self._step
+        for probe in self._probes.values():
+            probe.begin_interval(self._step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. With this in a checkpoint, the metrics that compare steps lose none at a resume."""
+        mine = {name: p.history() for name, p in self._probes.items() if self._holders.get(name, [0])[0] == _rank()}
+        return {name: history for held in _everyone(mine) for name, history in held.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it after `attach`, once the model has loaded its checkpoint."""
+        for name in state.keys() & self._probes.keys():
+            self._probes[name].recall(state[name])
 
     def _resume(self, layers: tuple[Layer, ...], step: int) -> Alarm | ConfigError:
         """An error is returned, so that every rank can raise it."""
@@ -124,7 +141,7 @@ class Monitor:
             for finding in interval.findings:
                 logger.warning("Routing alarm. %s", finding)
             self._write(interval)
-        self._logged = self._step
+        self._begin_interval()
         return interval
 
     def close(self) -> Interval | None:
@@ -185,11 +202,7 @@ def _rank() -> int:
 
 
 def _everyone(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return gathered_objects(value, world_group())
 
 
 def _in_number_order(name: str) -> list[str | int]:

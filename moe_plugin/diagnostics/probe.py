@@ -58,6 +58,19 @@ class Probe:
     def _post(self, update: Callable[..., None], *tensors: Tensor, **settings: Hashable) -> None:
         self._ledger.post(update, self._table(), self._row, *tensors, **settings)
 
+    def begin_interval(self, step: int) -> None:
+        self._random.seed(f"{self.layer.name} {step}")  # So that a resumed run samples what it would have.
+
+    def history(self) -> list[list[Tensor]]:
+        """What the next step is compared with, apart from the bias as it is now."""
+        self._table()
+        return [[tensor.cpu().clone() for tensor in kind] for kind in (self._biases[-2:-1], self._counts[-1:])]
+
+    def recall(self, history: list[list[Tensor]]) -> None:
+        device = self._table().flat.device
+        biases, self._counts = ([tensor.to(device) for tensor in kind] for kind in history)
+        self._biases = [*biases, self._first_bias]
+
     def close(self) -> None:
         self.balancer.observer = None
         self.stopwatch.close()

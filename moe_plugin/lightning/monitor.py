@@ -46,6 +46,15 @@ class RoutingMonitor(Callback):
         self._options = options
         self._monitor: Monitor | None = None
         self._step = 0
+        self._loaded: dict[str, Any] = {}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._monitor.state_dict() if self._monitor else {}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -58,6 +67,8 @@ class RoutingMonitor(Callback):
         self._monitor, self._step, self.findings = kind(folder, **self._options), trainer.global_step, []
         self._monitor.attach(pl_module)
         self._monitor.open(self._step)
+        self._monitor.load_state_dict(self._loaded)
+        self._loaded = {}
 
     @override
     def on_train_batch_end(
