@@ -59,6 +59,7 @@ class MoE(nn.Module):
             padding_mask: `[...,S]` bool, True at padding. Padding is not routed or counted, and its output is zero.
             document_ids: `[...,S]` integers. For the instance scope, a sequence's tokens with one id are one document.
         """
+        self.router.require_agreement(self.expert_group)
         self._check(x, padding_mask, document_ids)
         tokens = x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_plugin.agreement import require_same
 from moe_plugin.balance import Documents
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
+from moe_plugin.groups import Group, group_size
 from moe_plugin.routing import route, weigh
 from moe_plugin.track import Track, refuse_late_recompute
 
@@ -32,6 +34,14 @@ class Router(nn.Module):
         self.label: str | None = None  # The layer's name in reports, if not its path in the model.
         self.track: Track | None = None  # Set while routes are recorded or replayed.
         self.replayed: list[Tensor] = []  # The marks of a replay that has just ended.
+        self._agreed = 1  # The size of the largest group that has compared its options.
+
+    def require_agreement(self, group: Group) -> None:
+        """Collective. Only the first call communicates, and refuses options that differ among the group's ranks."""
+        if group_size(group) > self._agreed:
+            current = {"balance": self.balancer.balance, "bias": self.balancer.control}  # A callback may replace them.
+            require_same(vars(self.options) | current, group)
+            self._agreed = group_size(group)
 
     def forward(self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None) -> Any:
         """`x [T,H]`; `padding [T]` is True at tokens that request nothing."""

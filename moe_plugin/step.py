@@ -59,11 +59,13 @@ class Step:
     >>> ...  # backward of each microbatch's loss / len(window), then the optimizer's step
     >>> reports = step.end()
 
-    All ranks that hold a layer's tokens must make the same calls. None of them waits for the device.
+    All ranks that hold a layer's tokens must make the same calls. The first `begin` compares their options; no other
+    call waits for the device.
     """
 
     def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
-        self.balancers = {name: router.balancer for name, router in routers_in(model).items()}
+        self._routers = routers_in(model)
+        self.balancers = {name: router.balancer for name, router in self._routers.items()}
         self._microbatches = 1
 
     def begin(self, microbatches: int = 1, *, loss_scale: Tensor | float = 1.0, number: int | None = None) -> None:
@@ -74,6 +76,8 @@ class Step:
         if microbatches < 1:
             raise ConfigError(f"microbatches={microbatches} must be at least 1.")
         self._microbatches = microbatches
+        for router in self._routers.values():
+            router.require_agreement(router.balancer.groups.batch)
         for balancer in self.balancers.values():
             if balancer.microbatches:
                 raise ConfigError("A step began before the last one ended; call Step.end after each optimizer step.")

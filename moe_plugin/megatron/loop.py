@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moe_plugin.balance import narrowest_equal
 from moe_plugin.balancer import Balancer
 from moe_plugin.errors import ConfigError
+from moe_plugin.finite import FiniteWatch
 from moe_plugin.megatron.tracker import track
 from moe_plugin.megatron.versions import trainer_iteration
 from moe_plugin.notices import log_once, warn_once
@@ -94,7 +95,7 @@ def _schedule_config() -> TransformerConfig | None:
 
 
 class _EndOfStep:
-    """Megatron's `finalize_model_grads_func`, then the end of our step. `reports` holds the last step's."""
+    """The end of our step, then Megatron's `finalize_model_grads_func`. `reports` holds the last step's."""
 
     def __init__(self, config: TransformerConfig) -> None:
         self.config, self.finalize = config, config.finalize_model_grads_func
@@ -102,9 +103,9 @@ class _EndOfStep:
         self.listeners: list[Callable[[], None]] = []
 
     def __call__(self, model: list[nn.Module], *args: Any, **kwargs: Any) -> None:
+        self._end(model)  # First, since Megatron's own check of the gradients cannot name a layer.
         if self.finalize is not None:
             self.finalize(model, *args, **kwargs)
-        self._end(model)
         for listener in self.listeners:
             listener()
 
@@ -114,8 +115,13 @@ class _EndOfStep:
             return
         microbatches = {name: router.balancer.microbatches // router.loop.repeats for name, router in routers.items()}
         if not any(microbatches.values()):
-            return  # A wrapper of the caller's lies between two of these, and the inner one has ended the step.
+            return  # A wrapper of the caller's lies between two of these, and the outer one has ended the step.
         self.reports = Step(model).end()
+        # This loop offers no later moment before its optimizer and its checkpoint, and waits for the device anyway.
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            watch = FiniteWatch()
+            watch.note(next(iter(routers.values())).balancer.number, self.reports)
+            watch.check()
         for name, router in routers.items():
             track(self.config, router, self.reports[name], microbatches[name])
             for loss in router.balancer.balance.losses:

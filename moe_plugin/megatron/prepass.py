@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
+from moe_plugin.groups import gathered_objects
 from moe_plugin.step import Step
 
 
@@ -37,11 +37,8 @@ def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _any_stage_is_exact(step: Step) -> bool:
     """A stage with only dense layers has to join the prepass too. A callback may change the scope between steps."""
-    stages = [any("exact_global" in balancer.coefficients for balancer in step.balancers.values())]
-    if (count := parallel_state.get_pipeline_model_parallel_world_size()) > 1:
-        stages *= count
-        dist.all_gather_object(stages, stages[0], parallel_state.get_pipeline_model_parallel_group())
-    return any(stages)
+    exact = any("exact_global" in balancer.coefficients for balancer in step.balancers.values())
+    return any(gathered_objects(exact, parallel_state.get_pipeline_model_parallel_group()))
 
 
 @contextlib.contextmanager

@@ -76,6 +76,7 @@ class PluginRouter(Router):
         """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
         config = self.config
         if self.training:
+            self.require_agreement(self.balancer.groups.batch)
             self.loop.join(self.balancer)
         if (jitter := config.moe_input_jitter_eps) is not None:
             hidden = hidden * torch.empty_like(hidden).uniform_(1 - jitter, 1 + jitter)
