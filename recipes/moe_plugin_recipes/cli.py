@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
 import logging
 import os
 import re
@@ -15,7 +14,9 @@ from tqdm import tqdm
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.errors import RankError, StorageError
+from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.bench import add_bench
+from moe_plugin_recipes.convert import add_convert
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
@@ -62,16 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train a model from a recipe", description="Train, or resume, a run.")
     train.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}")
     train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
-    train.add_argument(
-        "--import",
-        dest="modules",
-        metavar="MODULE",
-        action="append",
-        default=[],
-        help="import this first, so that the recipe can name its loggers, dispatchers and other parts",
-    )
+    add_import(train)
     train.set_defaults(run=_train)
     add_launch(commands)
+    add_convert(commands)
     add_bench(commands)
     add_report(commands)
     add_plan(commands)
@@ -80,11 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    for module in arguments.modules:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ConfigError(f"--import {module} failed: {error}. Install it, or put it on PYTHONPATH.") from None
+    import_modules(arguments)
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     corpus = open_corpus(recipe.data, recipe.model.sequence_length)
     from moe_plugin_recipes.training.run import train

@@ -1,7 +1,6 @@
 """The command's options, and which of its two forms they ask for. PyTorch loads once they have been checked."""
 
 import argparse
-import importlib
 import json
 import math
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from moe_plugin import ConfigError, registry
 from moe_plugin.diagnostics.files import read_routing
+from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.loading import shipped_recipes
 from moe_plugin_recipes.plan.job import load_job
 from moe_plugin_recipes.plan.tables import forecast_text, replay_text
@@ -25,9 +25,7 @@ def add_plan(commands: Any) -> None:
     parser.add_argument("source", metavar="RECIPE|RUN", help="a YAML file, a shipped name, or a run's folder")
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as parallel.expert=16")
     parser.add_argument("--json", action="store_true", help="print one object, and nothing else, to stdout")
-    parser.add_argument(
-        "--import", dest="modules", metavar="MODULE", action="append", default=[], help="import this first"
-    )
+    add_import(parser)
     option = parser.add_argument_group("for a recipe").add_argument
     option("--ranks", type=int, help="in the whole job, on nodes of parallel.devices or 8")
     option = parser.add_argument_group("for a run").add_argument
@@ -40,11 +38,7 @@ def add_plan(commands: Any) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    for module in arguments.modules:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ConfigError(f"--import {module} failed: {error}. Install it, or put it on PYTHONPATH.") from None
+    import_modules(arguments)
     for name in ("ranks", "samples"):
         if (value := getattr(arguments, name)) is not None and value < 1:
             raise ConfigError(f"--{name} {value} must be at least 1.")

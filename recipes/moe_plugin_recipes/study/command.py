@@ -5,10 +5,8 @@ import contextlib
 import dataclasses
 import importlib
 import json
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -17,10 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from moe_plugin import ConfigError
 from moe_plugin.options import build
+from moe_plugin_recipes.arguments import FigureFile
 from moe_plugin_recipes.study.domains import read_domains
 from moe_plugin_recipes.study.settings import STUDIES, Settings, Training
-
-_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +35,11 @@ def _run(arguments: argparse.Namespace) -> None:
     inputs: list[Any] = [settings := _settings(arguments.study, arguments.overrides)]
     if isinstance(settings, Training):
         inputs.append(read_domains(settings))
-    path = _figure_path(arguments.figure)
+    file = FigureFile("--figure", arguments.figure)
     with contextlib.redirect_stdout(sys.stderr):  # The layer's notices must not land among the results.
         result = importlib.import_module(f"{__package__}.{arguments.study}").run(*inputs)
     print(json.dumps(result.values, indent=1, allow_nan=False) if arguments.json else result.text)
-    try:
-        result.figure.savefig(path)
-    except OSError as error:
-        raise ConfigError(f"--figure {path} cannot be written: {error.strerror}. Give another path.") from None
-    print(f"Saved {path}", file=sys.stderr)
+    file.save(result.figure)
 
 
 def _settings(name: str, overrides: Sequence[str]) -> Settings:
@@ -66,16 +59,3 @@ def _settings(name: str, overrides: Sequence[str]) -> Settings:
         return build(STUDIES[name], values)
     except ConfigError as error:  # A message that began with a layer's option would be taken for a recipe's `moe.` key.
         raise ConfigError(f"study {name}: {error}") from None
-
-
-def _figure_path(name: str) -> Path:
-    """Refused now rather than after minutes of work."""
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in _FORMATS:
-        raise ConfigError(f"--figure {name} names no format; end it with one of {', '.join(_FORMATS)}.")
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
-    if os.path.isdir(path) or not (os.path.isdir(path.parent) and writable):
-        raise ConfigError(f"--figure {name} cannot be written; give a file in a folder that you can write to.")
-    return path
