@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from moe_plugin.config import Balance, BalanceLoss, Bias, Capacity, MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.merge import Scales
+from moe_plugin.presets import preset
 
 if TYPE_CHECKING:
     from moe_plugin.balance import balance_loss
@@ -27,6 +28,7 @@ __all__ = [
     "Scales",
     "Step",
     "balance_loss",
+    "preset",
     "rank_keep",
     "record_routes",
     "replay_routes",
