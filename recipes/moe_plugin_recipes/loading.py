@@ -15,6 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin.options import build
+from moe_plugin.presets import PRESET_KEYS, with_preset
 from moe_plugin_recipes.recipe import Model, Recipe
 
 MAX_RECIPE_BYTES = 2**20
@@ -29,6 +30,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Without a `run_dir`, each distinct command gets a folder of its own under `runs/`, and so resumes itself."""
     try:
         tree = parse_recipe(name)
+        if any(o.startswith("moe.preset=") and o != "moe.preset=null" for o in overrides):
+            _forget_conventions(tree)
         for override in overrides:
             apply_override(tree, override)
         values = typing.cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -38,12 +41,25 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         ) from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or name}: {str(error).splitlines()[0]}") from None
-    values = {key: value for key, value in values.items() if value is not None}  # A heading with nothing under it.
-    if isinstance(model := values.get("model", {}), dict) and isinstance(values.get("moe"), dict):
-        values["moe"].setdefault("hidden_size", build(Model, model, "model.").hidden_size)
     tag = "-" + hashlib.sha256(json.dumps(overrides).encode()).hexdigest()[:8] if overrides else ""
-    values.setdefault("run_dir", f"runs/{Path(name).stem}{tag}")
+    if values.get("run_dir") is None:
+        values["run_dir"] = f"runs/{Path(name).stem}{tag}"
+    return build_recipe(values)
+
+
+def build_recipe(values: dict[str, Any]) -> Recipe:
+    values = {key: value for key, value in values.items() if value is not None}  # A heading with nothing under it.
+    if isinstance(model := values.get("model", {}), dict) and isinstance(moe := values.get("moe"), dict):
+        moe = {"hidden_size": build(Model, model, "model.").hidden_size} | moe
+        values["moe"] = moe if (preset := moe.pop("preset", None)) is None else with_preset(preset, moe, "moe.")
     return build(Recipe, values)
+
+
+def _forget_conventions(tree: DictConfig) -> None:
+    """A preset on the command line wins over the file, as any override does."""
+    if isinstance(moe := tree.get("moe"), DictConfig):
+        for key in moe.keys() & PRESET_KEYS:
+            del moe[key]
 
 
 def recipe_values(recipe: Recipe) -> dict[str, Any]:
@@ -54,7 +70,11 @@ def recipe_values(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_yaml(recipe: Recipe) -> str:
-    escaped = json.dumps(recipe_values(recipe)).replace("${", r"\\${")  # Text must not turn into an interpolation.
+    return values_yaml(recipe_values(recipe))
+
+
+def values_yaml(values: dict[str, Any]) -> str:
+    escaped = json.dumps(values).replace("${", r"\\${")  # Text must not turn into an interpolation.
     return OmegaConf.to_yaml(json.loads(escaped))
 
 

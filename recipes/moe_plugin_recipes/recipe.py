@@ -6,13 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from moe_plugin import ConfigError, MoEConfig
-from moe_plugin.config import MAX_WIDTH
+from moe_plugin.config import MAX_ROUTES, MAX_WIDTH
 from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.options import Options
 from moe_plugin_recipes.data import DataConfig
+from moe_plugin_recipes.data.config import MAX_VOCAB_SIZE
 
 RECIPE_VERSION = 1
+MAX_LAYERS = 1024
 VOCABULARY_MULTIPLE = 128
+_MODEL_WEIGHT_KEYS = (
+    *("layers", "hidden_size", "heads", "vocab_size", "dense_layers"),
+    *("qk_norm", "qkv_bias", "norm_eps", "tie_embeddings"),
+)
+_MOE_WEIGHT_KEYS = (
+    *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
+    *("score", "normalize", "num_groups", "group_top_k", "group_score_k"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,11 +33,17 @@ class Model(Options):
     hidden_size: int = 128
     heads: int = 4
     kv_heads: int | None = None
+    head_dim: int | None = None
     sequence_length: int = 128
+    max_positions: int | None = None
+    sliding_window: int | None = None
+    vocab_size: int | None = None
     dense_layers: int = 0
     dense_width: int | None = None
-    qk_norm: bool = False
-    rope_base: int = 10000
+    qk_norm: bool | Literal["across_heads"] = False
+    qkv_bias: bool = False
+    norm_eps: float = 1e-5
+    rope_base: float = 10000
     tie_embeddings: bool = False
     init_std: float = 0.02
     dropout: float = 0.0
@@ -35,17 +51,33 @@ class Model(Options):
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
 
     def check(self) -> None:
-        self.require_range("layers", 1, 1024)
-        self.require_range("sequence_length", 1, 2**24)
-        for name in ("hidden_size", "heads", "kv_heads", "dense_width"):
+        self.require_range("layers", 1, MAX_LAYERS)
+        for name in ("sequence_length", "max_positions", "sliding_window"):
+            self.require_range(name, 1, 2**24)
+        for name in ("hidden_size", "heads", "kv_heads", "head_dim", "dense_width"):
             self.require_range(name, 1, MAX_WIDTH)
-        even_heads = self.hidden_size % (2 * self.heads) == 0
+        self.require_range("vocab_size", 2, MAX_VOCAB_SIZE)
+        even_heads = self.head_dim is not None or self.hidden_size % (2 * self.heads) == 0
         self.require("heads", even_heads, f"must cut model.hidden_size={self.hidden_size} into heads of even size.")
+        self.require("head_dim", self.head_size % 2 == 0, "must be even, for rotary positions.")
         self.require("kv_heads", self.heads % (self.kv_heads or 1) == 0, f"must divide model.heads={self.heads}.")
         self.require_range("dense_layers", 0, self.layers - 1)
         self.require_range("rope_base", 2)
-        self.require("init_std", self.init_std > 0, "must be above 0.")
+        for name in ("init_std", "norm_eps"):
+            self.require(name, getattr(self, name) > 0, "must be above 0.")
         self.require("dropout", 0 <= self.dropout < 1, "must be at least 0 and below 1.")
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return (self.kv_heads or self.heads) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -203,6 +235,11 @@ class Recipe(Options):
         if self.moe.hidden_size != self.model.hidden_size:
             raise ConfigError(f"moe.hidden_size={self.moe.hidden_size} follows model.hidden_size; set that instead.")
         self._check_layout()
+        if self.tokens_per_rank * self.moe.top_k > MAX_ROUTES:
+            raise ConfigError(
+                f"train.micro_batch={self.train.micro_batch} gives a rank {self.tokens_per_rank} tokens, which at "
+                f"moe.top_k={self.moe.top_k} is over the limit of {MAX_ROUTES} routes; lower it."
+            )
         if (limit := self.moe.capacity.max_tokens) is not None and limit < self.tokens_per_rank:
             raise ConfigError(
                 f"moe.capacity.max_tokens={limit} is below a rank's {self.tokens_per_rank} tokens in a microbatch; "
@@ -235,8 +272,10 @@ class Recipe(Options):
             raise ConfigError(f"moe.dispatcher=local needs parallel.expert=1, not {p.expert}; set moe.dispatcher=auto.")
 
     def padded_vocabulary(self, size: int) -> int:
-        """The embedding's rows. They are the same in every layout, since the spare ones take part in the softmax."""
-        rows = -(-size // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        """The embedding's rows for a tokenizer of `size` tokens. They are the same in every layout."""
+        if size > (limit := self.model.vocab_size or size):
+            raise ConfigError(f"data.tokenizer has {size} tokens, above model.vocab_size={limit}; use the model's own.")
+        rows = -(-limit // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         if rows % self.parallel.tensor:
             raise ConfigError(f"parallel.tensor={self.parallel.tensor} must divide the padded vocabulary of {rows}.")
         return rows
@@ -250,6 +289,19 @@ class Recipe(Options):
     def dense_width(self) -> int:
         """By default the MoE layers' active width."""
         return self.model.dense_width or self.moe.top_k * self.moe.expert_width + self.moe.shared_width
+
+    @property
+    def weight_settings(self) -> dict[str, Any]:
+        """The settings that give weights their meaning, by key. Each default that follows other keys is filled in."""
+        model, moe = self.model, self.moe
+        settings = {f"model.{key}": getattr(model, key) for key in _MODEL_WEIGHT_KEYS}
+        settings |= {f"moe.{key}": getattr(moe, key) for key in _MOE_WEIGHT_KEYS}
+        return settings | {
+            "model.kv_heads": model.kv_heads or model.heads,
+            "model.head_dim": model.head_size,
+            "model.dense_width": self.dense_width if model.dense_layers else None,
+            "moe.merge": vars(moe.scales),
+        }
 
 
 def _require_multiple(key: str, value: int, factors: dict[str, int]) -> None:

@@ -50,7 +50,7 @@ class _HuggingFace:
     def __init__(self, name: str) -> None:
         import tokenizers
 
-        definition, settings = _fetch(name)
+        definition, settings = tokenizer_files(name)
         # Stored truncation and padding are meant for inference, and would cut documents short.
         spec = json.dumps(json.loads(definition.read_bytes()) | {"truncation": None, "padding": None})
         loaded: Any = tokenizers.Tokenizer.from_str(spec)
@@ -84,7 +84,7 @@ class _HuggingFace:
         return list(self._encoder.encode("\n\n", add_special_tokens=False).ids)
 
 
-def _fetch(name: str) -> tuple[Path, Path | None]:
+def tokenizer_files(name: str) -> tuple[Path, Path | None]:
     """The tokenizer.json, and the tokenizer_config.json if there is one."""
     local = Path(os.path.expanduser(name))
     if local.exists() or name.startswith(("/", ".", "~")):

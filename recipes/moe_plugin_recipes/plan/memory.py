@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moe_plugin_recipes.plan.dispatch import Dispatch, Load
 from moe_plugin_recipes.plan.job import Job
-from moe_plugin_recipes.plan.sizes import key_width, rank_parameters
+from moe_plugin_recipes.plan.sizes import rank_parameters
 
 _ROUTE_BYTES = 48  # A route's ids, places and weights.
 
@@ -91,7 +91,7 @@ class _Blocks:
         return self.T * width * (self.b if self.job.on_gpu else 8)
 
     def _attention(self) -> _Block:
-        H, keys = self.H, key_width(self.job)
+        H, keys = self.model.query_width, self.model.key_width
         # The whole projection, of which the values are a view; the rotated queries and keys; the output in two layouts.
         held = self.b * self.T * ((H + 2 * keys) + (H + keys) + 2 * H)
         held += self._norm(H + keys) if self.model.qk_norm else 0

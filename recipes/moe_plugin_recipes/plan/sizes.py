@@ -22,16 +22,12 @@ class RankParameters:
     experts: int
 
 
-def key_width(job: Job) -> int:
-    model = job.recipe.model
-    return model.hidden_size // model.heads * (model.kv_heads or model.heads)
-
-
 def layer_size(job: Job, layer: int) -> LayerSize:
     model, moe = job.recipe.model, job.recipe.moe
     H = model.hidden_size
-    norms = 2 * H + (2 * H // model.heads if model.qk_norm else 0)
-    attention, per_width = 2 * H * (H + key_width(job)), H * (3 if moe.gated else 2)
+    Q, KV = model.query_width, model.key_width
+    norms = 2 * H + (Q + KV if model.qk_norm == "across_heads" else 2 * model.head_size * bool(model.qk_norm))
+    attention, per_width = 2 * H * (Q + KV) + (Q + 2 * KV) * model.qkv_bias, H * (3 if moe.gated else 2)
     if not job.is_moe(layer):
         return LayerSize(norms, attention, per_width * job.recipe.dense_width, 0, 0)
     gates, experts = H * (moe.num_experts + moe.shared_gate), per_width * moe.expert_width * moe.num_experts
@@ -69,7 +65,7 @@ def flops(job: Job) -> dict[str, int]:
     model, moe, train = job.recipe.model, job.recipe.moe, job.recipe.train
     layers = [layer_size(job, layer) for layer in range(model.layers)]
     experts = 2 * sum(size.experts for size in layers) // moe.num_experts * moe.top_k
-    scores = 2 * model.layers * model.hidden_size * model.sequence_length
+    scores = 2 * model.layers * model.query_width * model.sequence_length
     dense = job.vocabulary * model.hidden_size + sum(size.attention + size.mlp + size.gates for size in layers)
     forward = 2 * dense + experts + scores
     step = 3 * forward * train.global_batch * model.sequence_length

@@ -12,17 +12,20 @@ from megatron.core.models.gpt import GPTModel
 _INTO_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
 
 
+def own_shards(model: GPTModel) -> list[ShardedTensor]:
+    """This rank's slices of a checkpoint's tensors. They are views, so writing to one writes to the parameter."""
+    shards = model.sharded_state_dict(metadata={"dp_cp_group": parallel_state.get_data_parallel_group(True)})
+    apply_factories(shards)
+    return [shard for shard in nested_values(shards) if isinstance(shard, ShardedTensor)]
+
+
 @torch.no_grad()
 def initialize(model: GPTModel, seed: int, std: float) -> None:
     """Draw each matrix whole, seeded by its place in a checkpoint, and keep this rank's slice of it.
 
     That place (key, layer and expert) is the one name for a matrix that no layout changes.
     """
-    shards = model.sharded_state_dict(metadata={"dp_cp_group": parallel_state.get_data_parallel_group(True)})
-    apply_factories(shards)  # They give views, so writing to a shard writes to the parameter.
-    for shard in nested_values(shards):
-        if not isinstance(shard, ShardedTensor):
-            continue
+    for shard in own_shards(model):
         if shard.data.dim() == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)
             continue

@@ -17,7 +17,7 @@ from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.lightning import GPTModule
 from moe_plugin.megatron import install
 from moe_plugin_recipes.recipe import Recipe
-from moe_plugin_recipes.training.blocks import CausalAttention, RMSNorm
+from moe_plugin_recipes.training.blocks import CausalAttention, KeyNorm, QueryNorm, RMSNorm, hide_spare_logits
 from moe_plugin_recipes.training.initialize import initialize
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -56,9 +56,13 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         hidden_size=model.hidden_size,
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
+        kv_channels=model.head_size,
+        window_size=(model.sliding_window - 1, 0) if model.sliding_window else None,
         ffn_hidden_size=recipe.dense_width,
         normalization="RMSNorm",
-        qk_layernorm=model.qk_norm,
+        layernorm_epsilon=model.norm_eps,
+        qk_layernorm=bool(model.qk_norm),
+        add_qkv_bias=model.qkv_bias,
         add_bias_linear=False,
         gated_linear_unit=moe.gated,
         activation_func=_FUNCTIONS.get(moe.activation) or getattr(F, moe.activation),
@@ -126,6 +130,10 @@ def _gpt_model(
             attention.core_attention = CausalAttention
             if config.qk_layernorm:
                 attention.q_layernorm = attention.k_layernorm = RMSNorm
+    if recipe.model.qk_norm == "across_heads":
+        for layer in spec.layer_specs:
+            attention = layer.submodules.self_attention.submodules
+            attention.q_layernorm, attention.k_layernorm = QueryNorm, KeyNorm
     model = GPTModel(
         config,
         install(spec, layer_options(recipe)),
@@ -137,6 +145,8 @@ def _gpt_model(
         vp_stage=vp_stage,
         **ends,
     )
+    if model.post_process and (size := recipe.model.vocab_size) and size < vocab_size:
+        hide_spare_logits(model.output_layer, size)
     # Megatron's own initialisation has to run first: it also marks which weights are sharded, for the gradient norm.
     initialize(model, recipe.train.seed, recipe.model.init_std)
     return model

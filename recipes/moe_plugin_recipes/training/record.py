@@ -9,6 +9,7 @@ from typing_extensions import override
 from moe_plugin.lightning import MegatronStrategy, RoutingMonitor
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
+from moe_plugin_recipes.training.pretrained import load_pretrained
 from moe_plugin_recipes.training.resume import STATE_KEY, Start
 
 
@@ -27,6 +28,8 @@ class RunRecord(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.start.weights is not None:
             _strategy(trainer).load_weights(self.start.weights)
+        if self.start.imported is not None:
+            load_pretrained(_strategy(trainer), self.start.imported)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,24 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
-from moe_plugin.groups import gathered_objects, world_group
+from moe_plugin.groups import failing_together, gathered_objects, world_group
 from moe_plugin.lightning.checkpoint import TRAINER_FILE, is_ours, read_trainer_state
 from moe_plugin.lightning.storage import damage
+from moe_plugin_recipes.convert.imported import is_import, open_import
+from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.data import Corpus
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 
 STATE_KEY = "moe_plugin_recipe"
 
-_MODEL_KEYS = {
-    "model": ("layers", "hidden_size", "heads", "kv_heads", "dense_layers", "qk_norm", "tie_embeddings"),
-    "moe": (
-        *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
-        *("score", "normalize", "num_groups", "group_top_k", "group_score_k"),
-    ),
-}
 _STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
-_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length", "rope_base")}
+_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length", "sliding_window", "rope_base")}
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class Start:
     step: int = 0
     checkpoint: Path | None = None  # to resume, with its optimizer
     weights: Path | None = None  # to take the weights from
+    imported: Tensors | None = None  # or these, from `moe-plugin convert import`
     damaged: Mapping[Path, str] = field(default_factory=dict)  # newer checkpoints that were passed over, and why
 
 
@@ -41,13 +37,12 @@ def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str
         return {f"{part}.{key}": getattr(getattr(recipe, part), key) for part in keys for key in keys[part]}
 
     derived = {
-        "moe.merge": vars(recipe.moe.scales),
         "data.tokenizer's vocabulary": corpus.vocab_size,
         # Megatron's two specs save an MoE layer's norm under different keys.
         "model.backend": "transformer_engine" if engine else "torch",
     }
     return {
-        "weights": values(_MODEL_KEYS) | derived,
+        "weights": recipe.weight_settings | derived,
         "optimizer": values(_STATE_KEYS),
         "order": values(_ORDER_KEYS) | {"data": corpus.fingerprint},
     }
@@ -60,6 +55,10 @@ def candidates(recipe: Recipe, folder: RunFolder) -> list[Path]:
         folder = RunFolder(name)
         if (folder.path / "metadata.json").is_file() or is_ours(folder.path):
             return [folder.path]
+        if is_import(folder.path) and key == "init_from":
+            return [folder.path]
+        if (folder.path / "config.json").is_file():
+            raise ConfigError(f"train.{key}={name!r} is a Hugging Face model; run moe-plugin convert import on it.")
         if not folder.checkpoint_steps():
             raise ConfigError(
                 f"train.{key}={name!r} holds no checkpoint; give a run folder or a folder under its checkpoints/."
@@ -73,6 +72,9 @@ def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder
     paths, own = gathered_objects((candidates(recipe, folder), bool(folder.checkpoint_steps())), world_group())[0]
     if not paths:
         return Start()
+    if gathered_objects(is_import(paths[0]), world_group())[0]:
+        with failing_together(ConfigError):
+            return Start(imported=open_import(paths[0], recipe))
     path, damaged = _newest_intact(paths, own)
     if not own and recipe.train.init_from:
         if (path / TRAINER_FILE).exists():

@@ -1,0 +1,158 @@
+"""Import, train and export keep a model's logits, as transformers computes them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from integration.convert.logits import SHORT, TOKENS, train_and_probe, with_transformer_engines_keys
+from integration.recipes.runs import assert_same_curve, metrics
+from moe_plugin_recipes.cli import main
+from tests.compare import relative_error
+from tests.recipes.convert.models import FIELDS, TEXT, load, save, tiny_model
+
+OWN = "model.layers=2 model.hidden_size=32 moe.expert_width=24 moe.shared_width=12 model.init_std=0.2"
+# Overrides of olmo-tiny, and the architecture that can represent each.
+OWN_RUNS = {
+    "": "qwen2_moe",
+    "moe.merge=width_proportional moe.shared_gate=true model.dense_layers=1 moe.activation=geglu": "qwen2_moe",
+    "moe.shared_width=0 moe.top_k=3 moe.score=topk_softmax moe.bias.frozen=true": "mixtral",
+    "moe.shared_width=0 moe.normalize=false": "qwen2_moe",
+    "moe.shared_width=0 model.qk_norm=true model.sliding_window=4 moe.experts=megatron": "qwen3_moe",
+    "moe.bias.rate=0.01": None,
+}
+LAYOUTS = {
+    2: [
+        ("olmoe", "parallel.tensor=2 parallel.expert_tensor=2"),
+        ("mixtral", "parallel.tensor=2 parallel.expert=2"),
+        ("qwen3_moe", "parallel.pipeline=2 parallel.distributed_optimizer=true"),
+        ("qwen2_moe", "parallel.tensor=2 moe.experts=megatron"),
+    ],
+    4: [
+        ("olmoe", "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 model.recompute=full"),
+        ("qwen3_moe", "parallel.tensor=2 parallel.expert=4 parallel.distributed_optimizer=true"),
+        ("mixtral", "parallel.pipeline=2 parallel.expert=2 moe.experts=megatron moe.dispatcher=megatron"),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mes modèles")
+    (root / "text.txt").write_text(TEXT * 200, encoding="utf-8")
+    for name in FIELDS:
+        save(tiny_model(name), root / f"{name}-source", max_shard_size="30KB")
+        assert main(["convert", "import", str(root / f"{name}-source"), str(root / name)]) == 0
+    return root
+
+
+def command(root, name, overrides=""):
+    recipe = name if name == "olmo-tiny" else str(root / name / "recipe.yaml")
+    data = [f"data.path={root / 'text.txt'}", f"data.cache_dir={root / 'cache'}"]
+    return ["train", recipe, *data, *SHORT.split(), "moe.balance.coeff=0", *overrides.split()]
+
+
+@pytest.fixture(scope="module")
+def alone(root):
+    """Every run that needs one rank only, in one process."""
+    commands = {name: command(root, name) for name in FIELDS}
+    commands["bf16"] = [*command(root, "olmoe", "train.precision=bf16 train.lr=1e-4"), f"run_dir={root / 'bf16'}"]
+    for index, overrides in enumerate(OWN_RUNS):
+        commands[overrides] = [*command(root, "olmo-tiny", f"{OWN} {overrides}"), f"run_dir={root / str(index)}"]
+    return dict(zip(commands, train_and_probe(1, list(commands.values())), strict=True))
+
+
+@torch.no_grad()
+def logits_of(folder):
+    return load(folder)(TOKENS[:, :-1]).logits
+
+
+def assert_same_logits(ours, folder):
+    theirs = logits_of(folder)
+    assert (ours[..., : theirs.shape[-1]] - theirs).abs().max() < 1e-4
+    assert ours[..., theirs.shape[-1] :].isneginf().all()
+
+
+def export(run, target, *options):
+    assert main(["convert", "export", str(run), str(target), *options]) == 0
+    return target
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_an_import_gives_the_same_logits_and_loss(name, root, alone):
+    before, _, loss = alone[name]
+    assert_same_logits(before, root / f"{name}-source")
+    theirs = F.cross_entropy(logits_of(root / f"{name}-source").flatten(0, 1), TOKENS[:, 1:].flatten())
+    assert loss == pytest.approx(theirs.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_an_export_gives_the_trained_logits(name, root, alone, tmp_path):
+    before, after, _ = alone[name]
+    assert (after - before)[..., :256].abs().max() > 0.1
+    assert_same_logits(after, export(root / name / "run", tmp_path))
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == name
+
+
+def test_bf16_training_goes_on_from_the_imported_weights(root, alone, tmp_path):
+    """The optimizer's fp32 copies are made before the weights arrive."""
+    exported = load(export(root / "bf16", tmp_path)).state_dict()
+    for key, weight in tiny_model("olmoe").state_dict().items():
+        assert exported[key].dtype == torch.bfloat16
+        assert relative_error(exported[key], weight) < 0.01, key
+
+
+@pytest.mark.parametrize("overrides", [overrides for overrides in OWN_RUNS if OWN_RUNS[overrides]])
+def test_a_run_of_our_own_exports_with_its_scales_folded_in(overrides, root, alone, tmp_path, capsys):
+    assert_same_logits(alone[overrides][1], export(root / str(list(OWN_RUNS).index(overrides)), tmp_path))
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == OWN_RUNS[overrides]
+    assert "keeps outputs but not training" in capsys.readouterr().err
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer(TEXT).input_ids == list(TEXT.encode())
+    assert (tokenizer.decode(list(TEXT.encode())), tokenizer.eos_token_id) == (TEXT, 0)
+
+
+def test_what_cannot_be_exported_is_refused(root, alone, tmp_path, capsys):
+    def refusal(run, *options):
+        assert main(["convert", "export", str(run), str(tmp_path / "out"), *options]) == 2
+        assert not (tmp_path / "out").exists()
+        return capsys.readouterr().err
+
+    assert "router.expert_bias is not zero" in refusal(root / str(len(OWN_RUNS) - 1))
+    assert "mixtral cannot represent moe.shared_width=12" in refusal(root / "0", "--architecture", "Mixtral")
+    (checkpoint,) = (root / "0").glob("checkpoints/step-*")
+    moved = shutil.copytree(checkpoint, tmp_path / "far" / "away")
+    assert "with --recipe" in refusal(moved)
+    edited = tmp_path / "edited.yaml"
+    edited.write_text((root / "0" / "recipe.yaml").read_text().replace("merge: olmo", "merge: routed_unit_sum"))
+    assert "moe.merge=" in refusal(moved, "--recipe", str(edited))
+    assert_same_logits(alone[""][1], export(moved, tmp_path / "whole", "--recipe", str(root / "0" / "recipe.yaml")))
+    shard = next(moved.glob("*.distcp"))
+    shard.write_bytes(shard.read_bytes()[::-1])
+    assert "is damaged" in refusal(moved, "--recipe", str(root / "0" / "recipe.yaml"))
+
+
+def check_runs(cases, results, root, folder):
+    for index, ((name, layout), (before, after, _)) in enumerate(zip(cases, results, strict=True)):
+        assert_same_logits(before, root / f"{name}-source")
+        assert_same_logits(after, export(folder / str(index), folder / f"export-{index}"))
+        assert_same_curve(metrics(folder / str(index)), metrics(root / name / "run"), name=f"{name} {layout}")
+
+
+def commands_for(cases, root, folder):
+    return [[*command(root, *case), f"run_dir={folder / str(index)}"] for index, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_any_layout_loads_trains_and_exports_alike(world, root, alone, tmp_path):
+    check_runs(LAYOUTS[world], train_and_probe(world, commands_for(LAYOUTS[world], root, tmp_path)), root, tmp_path)
+
+
+def test_transformer_engines_checkpoint_keys(root, alone, tmp_path):
+    cases = [("olmoe", "")]
+    results = train_and_probe(1, commands_for(cases, root, tmp_path), function=with_transformer_engines_keys)
+    assert b"pre_mlp_layernorm" in next(tmp_path.glob("0/checkpoints/step-*/.metadata")).read_bytes()
+    check_runs(cases, results, root, tmp_path)

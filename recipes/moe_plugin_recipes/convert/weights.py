@@ -1,0 +1,120 @@
+"""A model's weights under our names, and the Hugging Face tensors that each one is made of.
+
+Our names are Megatron's checkpoint keys with the layer's and the expert's number in them, so no layout changes them.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moe_plugin import ConfigError
+from moe_plugin_recipes.recipe import Recipe
+
+Shape = tuple[int, ...]
+EMBEDDING = "embedding.word_embeddings.weight"
+
+
+class Tensors(Protocol):
+    """Tensors on disk, read one at a time."""
+
+    folder: Path
+    shapes: dict[str, Shape]
+
+    def read(self, name: str) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    parts: dict[str, int]  # Hugging Face's name → rows
+    columns: Shape = ()
+    groups: int = 1  # Megatron keeps each key head's queries, key and value together.
+
+    @property
+    def shape(self) -> Shape:
+        return (sum(self.parts.values()), *self.columns)
+
+    def join(self, parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], 1).flatten(0, 1)
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        parts = whole.unflatten(0, (self.groups, -1)).split([rows // self.groups for rows in self.parts.values()], 1)
+        # Copies, since safetensors refuses tensors that share memory.
+        return {name: part.flatten(0, 1).clone() for name, part in zip(self.parts, parts, strict=True)}
+
+
+def blocks(recipe: Recipe, vocab_size: int) -> Iterator[list[Weight]]:
+    """The embedding, each layer and the head: the `model.layers + 2` units that a conversion holds in memory."""
+    model, width = recipe.model, recipe.model.hidden_size
+    yield [Weight(EMBEDDING, {"model.embed_tokens.weight": vocab_size}, (width,))]
+    for layer in range(model.layers):
+        ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
+        yield [
+            replace(weight, name=ours + weight.name, parts={theirs + n: rows for n, rows in weight.parts.items()})
+            for weight in (*_attention(recipe), *_feed_forward(recipe, layer))
+        ]
+    head = [] if model.tie_embeddings else [Weight("output_layer.weight", {"lm_head.weight": vocab_size}, (width,))]
+    yield [Weight("decoder.final_layernorm.weight", {"model.norm.weight": width}), *head]
+
+
+def _attention(recipe: Recipe) -> Iterator[Weight]:
+    model, width = recipe.model, recipe.model.hidden_size
+    rows = {"q": model.query_width, "k": model.key_width, "v": model.key_width}
+    yield Weight("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": width})
+    for kind, columns in (("weight", (width,)), ("bias", ()))[: 1 + model.qkv_bias]:
+        parts = {f"self_attn.{letter}_proj.{kind}": count for letter, count in rows.items()}
+        yield Weight(f"self_attention.linear_qkv.{kind}", parts, columns, model.kv_heads or model.heads)
+    for letter in "qk" if model.qk_norm else "":
+        count = rows[letter] if model.qk_norm == "across_heads" else model.head_size
+        yield Weight(f"self_attention.{letter}_layernorm.weight", {f"self_attn.{letter}_norm.weight": count})
+    yield Weight("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": width}, (model.query_width,))
+
+
+def _feed_forward(recipe: Recipe, layer: int) -> Iterator[Weight]:
+    moe, width = recipe.moe, recipe.model.hidden_size
+
+    def mlp(ours: str, theirs: str, inner: int) -> Iterator[Weight]:
+        gate_up = {f"{theirs}.gate_proj.weight": inner, f"{theirs}.up_proj.weight": inner}
+        yield Weight(f"{ours}.linear_fc1.weight", gate_up, (width,))
+        yield Weight(f"{ours}.linear_fc2.weight", {f"{theirs}.down_proj.weight": width}, (inner,))
+
+    yield Weight("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": width})
+    if layer < recipe.model.dense_layers:
+        yield from mlp("mlp", "mlp", recipe.dense_width)
+        return
+    yield Weight("mlp.router.weight", {"mlp.gate.weight": moe.num_experts}, (width,))
+    for expert in range(moe.num_experts):
+        yield from mlp(f"mlp.experts.{expert}", f"mlp.experts.{expert}", moe.expert_width)
+    if moe.shared_width:
+        yield from mlp("mlp.shared_experts", "mlp.shared_expert", moe.shared_width)
+    if moe.shared_gate:
+        yield Weight("mlp.shared_experts.gate_weight", {"mlp.shared_expert_gate.weight": 1}, (width,))
+
+
+def locate(key: str, offset: Sequence[int]) -> tuple[str, Shape]:
+    """Our name for the weight that a shard of a Megatron checkpoint belongs to, and the shard's offset within it.
+
+    A checkpoint stacks the experts, and the layers if they are all alike, along leading axes.
+    """
+    rest = iter(offset)
+    key = re.sub(r"^decoder\.layers\.(?!\d)", lambda match: f"{match[0]}{next(rest)}.", key)
+    key = re.sub(r"\.experts\.experts\.", lambda _: f".experts.{next(rest)}.", key)
+    # Transformer Engine's spec has the first name in MoE layers. The local spec always has the second.
+    return key.replace("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"), tuple(rest)
+
+
+def require_shapes(stored: Tensors, expected: Iterable[tuple[str, Shape]], by: str, optional: str = "$^") -> None:
+    """`stored` has exactly the tensors that the file `by` describes, apart from names that match `optional`."""
+    left, folder = dict(stored.shapes), repr(str(stored.folder))
+    for name, shape in expected:
+        if (found := left.pop(name, None)) is None:
+            raise ConfigError(f"{folder} lacks {name}, which {by} calls for; check that the copy is whole.")
+        if found != shape:
+            raise ConfigError(f"{name} is {found} in {folder} and {shape} by {by}; they belong to different models.")
+    if extra := sorted(name for name in left if not re.search(optional, name)):
+        raise ConfigError(f"{folder} has {extra[0]}, for which {by} has no place; a conversion would lose it.")
