@@ -1,5 +1,6 @@
 """What the fork server imports before any rank starts."""
 
+import contextlib
 import functools
 import multiprocessing
 import warnings
@@ -12,6 +13,9 @@ with warnings.catch_warnings():
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.optimizer
     import pytest  # noqa: F401
+
+    with contextlib.suppress(ModuleNotFoundError):
+        import megatron.training  # It comes with 0.21.
 
 # Megatron 0.16's checkpoint writer spawns a helper that imports PyTorch anew on every rank. Forking it is quicker.
 _writer = megatron.core.dist_checkpointing.strategies.filesystem_async
