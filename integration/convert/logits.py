@@ -1,5 +1,7 @@
 """The logits of the very model that `moe-plugin train` trains, before its first step and after its last."""
 
+import os
+
 import torch
 from megatron.core import parallel_state
 
@@ -13,10 +15,10 @@ SHORT = (
 )
 
 
-def train_and_probe(world, commands, *, function=None):
+def train_and_probe(world, commands, *, function=None, backend="gloo"):
     """For each command: `(logits before, logits after, loss before)`, with logits `[batch, sequence, rows]`."""
     results = []
-    for ranks in zip(*run_ranks(world, function or probed, commands), strict=True):
+    for ranks in zip(*run_ranks(world, function or probed, commands, backend=backend), strict=True):
         # Only the last stage has logits, and each tensor rank has its own part of the vocabulary.
         parts = dict(
             sorted({part: (before, after) for part, (before, _), (after, _) in ranks if before is not None}.items())
@@ -59,4 +61,10 @@ def with_transformer_engines_keys(commands):
         return block
 
     local_spec, model.get_gpt_decoder_block_spec = model.get_gpt_decoder_block_spec, spec
+    return probed(commands)
+
+
+def without_tf32(commands):
+    """Transformer Engine would otherwise round the operands of fp32 products."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     return probed(commands)

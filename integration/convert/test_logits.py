@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from integration.convert.logits import SHORT, TOKENS, train_and_probe, with_transformer_engines_keys
+from integration.convert.logits import SHORT, TOKENS, train_and_probe, with_transformer_engines_keys, without_tf32
 from integration.recipes.runs import assert_same_curve, metrics
 from moe_plugin_recipes.cli import main
 from tests.compare import relative_error
@@ -156,3 +156,14 @@ def test_transformer_engines_checkpoint_keys(root, alone, tmp_path):
     results = train_and_probe(1, commands_for(cases, root, tmp_path), function=with_transformer_engines_keys)
     assert b"pre_mlp_layernorm" in next(tmp_path.glob("0/checkpoints/step-*/.metadata")).read_bytes()
     check_runs(cases, results, root, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["torch", "transformer_engine"])
+def test_on_a_gpu(backend, root, tmp_path):
+    pytest.importorskip(backend)
+    cases = [(name, f"parallel.accelerator=gpu model.backend={backend}") for name in FIELDS]
+    results = train_and_probe(1, commands_for(cases, root, tmp_path), function=without_tf32, backend="nccl")
+    for index, (name, (before, after, _)) in enumerate(zip(FIELDS, results, strict=True)):
+        assert_same_logits(before, root / f"{name}-source")
+        assert_same_logits(after, export(tmp_path / str(index), tmp_path / name))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import typing
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from moe_plugin.presets import PRESET_KEYS, with_preset
 from moe_plugin_recipes.recipe import Model, Recipe
 
 MAX_RECIPE_BYTES = 2**20
+MAX_RECIPE_VALUES = 10_000
 _SHIPPED = resources.files("moe_plugin_recipes") / "shipped"
 
 
@@ -87,7 +89,12 @@ def parse_recipe(name: str) -> DictConfig:
                 text = file.read(MAX_RECIPE_BYTES + 1)
         if len(text) > MAX_RECIPE_BYTES:
             raise ConfigError(f"Recipe {name!r} is over the limit of {MAX_RECIPE_BYTES} characters; is it a recipe?")
-        tree = OmegaConf.create(text) if isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode) else None
+        if _too_many_values(root := yaml.compose(text, yaml.SafeLoader)):
+            raise ConfigError(
+                f"Recipe {name!r} is over the limit of {MAX_RECIPE_VALUES} keys and values; name many data files by "
+                "a folder or a pattern."
+            )
+        tree = OmegaConf.create(text) if isinstance(root, yaml.MappingNode) else None
     except FileNotFoundError:
         raise ConfigError(
             f"Recipe {name!r} is neither shipped nor a file. {nearest(name, shipped_recipes())}"
@@ -96,11 +103,25 @@ def parse_recipe(name: str) -> DictConfig:
         raise ConfigError(f"Recipe {name!r} cannot be read: {error.strerror}. Give a YAML file.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"Recipe {name!r} is not UTF-8; save it in that encoding.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"Recipe {name!r} has a control character on line {line}; save it as UTF-8 text.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"Recipe {name!r} is not valid YAML: {_problem(error)}.") from None
     if not isinstance(tree, DictConfig):
         raise ConfigError(f"Recipe {name!r} holds no mapping of keys; start from the recipe.yaml of a run.")
     return tree
+
+
+def _too_many_values(root: yaml.Node | None) -> bool:
+    """Each use of an alias counts, since a few lines of them can stand for billions of values."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.CollectionNode):
+            nodes += itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        if len(nodes) > MAX_RECIPE_VALUES:
+            return True
+    return False
 
 
 def apply_override(tree: DictConfig, override: str) -> None:
@@ -125,5 +146,8 @@ def _takes_text(key: str) -> bool:
 
 def _problem(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"{error.problem}, on line {error.problem_mark.line + 1}"
+        line = error.problem_mark.line + 1
+        # An open quote or a missing colon is noticed only further down.
+        begun = error.context_mark.line + 1 if error.context_mark and "mapping" not in str(error.context) else line
+        return f"{error.problem}, on line {line}" + (f", {error.context} from line {begun}" if begun < line else "")
     return str(error).splitlines()[0]

@@ -54,8 +54,11 @@ def test_the_cluster_recipe_has_section_21s_layer():
         RECIPE.replace("0.001", "1e-3"),
         RECIPE.replace("sigmoid", "Sigmoid"),
         RECIPE.replace("8", "8.0"),
+        "\ufeff" + RECIPE.replace("0.001", "1E-3  # à peu près").replace("\n", " \r\n").rstrip(),
+        RECIPE.replace("  score", "  merge: OLMO\n  dispatcher: Auto\n  capacity: {policy: Dropless}\n  score")
+        + "  recompute: None\ntrain: {precision: FP32}\ndata: {tokenizer: Bytes}\n",
     ],
-    ids=["bom", "crlf", "blank-lines", "exponent", "case", "whole-float"],
+    ids=["bom", "crlf", "blank-lines", "exponent", "case", "whole-float", "windows", "case-everywhere"],
 )
 def test_another_way_of_saving_gives_the_same_recipe(saved, tmp_path):
     recipe = load(tmp_path, saved)
@@ -69,6 +72,18 @@ def test_overrides_reach_lists_and_mappings():
     assert (recipe.moe.merge, recipe.train.steps) == (Scales(2.5, 1), 1000)
     assert recipe.moe.balance.extra == (BalanceLoss("instance", 1e-4),)
     assert load_recipe("deepseek-tiny", ["moe.merge=olmo"]).moe.scales == Scales(4, 1)
+
+
+def test_keys_win_over_a_preset_and_overrides_over_the_file(tmp_path):
+    text = RECIPE.replace("  score", "  preset: OLMoE\n  score")
+    moe = load(tmp_path, text).moe
+    assert (moe.score, moe.normalize, moe.scales) == ("sigmoid", False, Scales(1, 1))
+    assert load(tmp_path, text, "moe.preset=null").moe == load(tmp_path, RECIPE).moe
+    recipe = load_recipe("deepseek-tiny", ["moe.normalize=false", "moe.preset=mixtral"])
+    moe = recipe.moe
+    assert (moe.score, moe.num_groups, moe.bias.rate, moe.scales) == ("softmax", 1, 0, Scales(1, 1))
+    assert (moe.normalize, moe.shared_width, moe.balance.coeff) == (False, 48, 1e-4)
+    assert load(tmp_path, recipe_yaml(recipe)) == recipe
 
 
 def test_each_command_has_a_folder_of_its_own():
@@ -89,7 +104,23 @@ def test_each_command_has_a_folder_of_its_own():
     ("content", "cause"),
     [
         (RECIPE + "run_dir: other\n", "duplicate key run_dir, on line 11"),
-        (RECIPE.replace("  top_k", "\ttop_k"), "on line 4"),
+        (RECIPE + "  hidden_size: 32\n", "duplicate key hidden_size, on line 11"),
+        (RECIPE + "train: {lr: 1, lr: 2}\n", "duplicate key lr, on line 11"),
+        (RECIPE.replace("  top_k", "\ttop_k"), r"récit\.yaml.* on line 4"),
+        (RECIPE.replace("top_k: 2", "top_k 2"), "line 4"),
+        (RECIPE.replace("sigmoid", '"sigmoid'), "line 6"),
+        (RECIPE.replace("sigmoid", "sig\0moid"), "line 6"),
+        ((RECIPE + "# réglé\n").encode("cp1252"), "not UTF-8"),
+        (RECIPE.replace("8", "4097"), "moe.num_experts=4097 .* between 1 and 4096"),
+        (RECIPE.replace("8", "128").replace("top_k: 2", "top_k: 65"), "moe.top_k=65 .* between 1 and 64"),
+        (RECIPE + "  sequence_length: 2e7\n", "model.sequence_length=20000000 is out of range"),
+        (
+            RECIPE + "  sequence_length: 1e7\ntrain: {micro_batch: 128, global_batch: 128}\n",
+            "limit of 2147483647 routes",
+        ),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "over the limit"),
+        ("a: &a [*a]\n", "over the limit"),
+        (RECIPE.replace("score: sigmoid", "preset: qwen3"), "moe.preset='qwen3' is unknown. Did you mean qwen3_moe"),
         (RECIPE.encode("utf-16"), "not UTF-8"),
         ("", "no mapping"),
         ("- a\n", "no mapping"),

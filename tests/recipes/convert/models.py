@@ -21,8 +21,13 @@ COMMON = {
 FIELDS = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 24, "sliding_window": 5, "vocab_size": 301},
     "qwen3_moe": {
-        **{"num_experts": 4, "moe_intermediate_size": 24, "norm_topk_prob": True, "head_dim": 12},
-        **{"mlp_only_layers": [0], "intermediate_size": 40, "tie_word_embeddings": True},
+        "num_experts": 4,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": True,
+        "head_dim": 12,
+        "mlp_only_layers": [0],
+        "intermediate_size": 40,
+        "tie_word_embeddings": True,
     },
     "olmoe": {"num_experts": 4, "intermediate_size": 24},
     "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 20},

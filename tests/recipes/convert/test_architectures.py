@@ -1,0 +1,112 @@
+"""Which configs import, and which recipes export."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+
+from moe_plugin import ConfigError
+from moe_plugin_recipes.convert.architectures import architecture_for
+from moe_plugin_recipes.convert.config_json import read_config
+from moe_plugin_recipes.loading import build_recipe, load_recipe
+from moe_plugin_recipes.plan.job import Job
+from moe_plugin_recipes.plan.sizes import parameters
+
+# Full-size layers, in the spelling of transformers 4.
+SHAPE = {"num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 16, "vocab_size": 151936}
+SHAPE |= {"num_key_value_heads": 4, "num_experts_per_tok": 4, "rope_theta": 1e6, "rope_scaling": None}
+QWEN = {"moe_intermediate_size": 768, "num_experts": 60, "sliding_window": 32768, "use_sliding_window": False}
+CONFIGS = {
+    "mixtral": {"intermediate_size": 14336, "num_local_experts": 8, "sliding_window": None},
+    "qwen3_moe": QWEN | {"head_dim": 256, "mlp_only_layers": [0], "intermediate_size": 6144, "attention_bias": False},
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 5632, "decoder_sparse_step": 1},
+    "olmoe": {"intermediate_size": 1024, "num_experts": 64, "clip_qkv": None, "router_aux_loss_coef": 0.01},
+}
+
+
+def read(folder, name, encoding="utf-8", newline="\n", **fields):
+    text = json.dumps({"model_type": name} | SHAPE | CONFIGS.get(name, {}) | fields, indent=2)
+    (folder / "config.json").write_text(text, encoding=encoding, newline=newline)
+    return build_recipe({"run_dir": "run"} | read_config(folder / "config.json")[1])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_recipe_describes_the_model_that_transformers_builds(name, tmp_path):
+    recipe = read(tmp_path, name)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert parameters(Job(recipe, recipe.padded_vocabulary(100), ()))["total"] == model.num_parameters()
+    assert (recipe.model.norm_eps, recipe.model.rope_base) == (config.rms_norm_eps, 1e6)
+    assert (recipe.model.sliding_window, recipe.moe.normalize) == (None, getattr(config, "norm_topk_prob", True))
+    assert architecture_for(recipe, None).name == name
+    assert read(tmp_path, name, encoding="utf-8-sig", newline="\r\n") == recipe
+    default = transformers.AutoConfig.for_model(name).rope_parameters["rope_theta"]
+    assert read(tmp_path, name, rope_theta=None).model.rope_base == default
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("deepseek_v3", {"model_type": "deepseek_v3"}),
+        ("mixtral", {"architectures": ["MixtralForSequenceClassification"]}),
+        ("mixtral", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}),
+        ("mixtral", {"quantization_config": {"quant_method": "fp8"}}),
+        ("mixtral", {"hidden_act": "gelu_new"}),
+        ("mixtral", {"hidden_size": "2048"}),
+        ("mixtral", {"num_experts": 4}),
+        ("mixtral", {"partial_rotary_factor": 0.5}),
+        ("qwen3_moe", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
+        ("qwen3_moe", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+        ("qwen3_moe", {"attention_bias": True}),
+        ("qwen3_moe", {"mlp_only_layers": [1], "num_hidden_layers": 4}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 4}),
+        ("qwen3_moe", {"decoder_sparse_step": 0}),
+        ("qwen2_moe", {"use_sliding_window": True}),
+        ("qwen2_moe", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("olmoe", {"clip_qkv": 8.0}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_an_unsupported_field_is_refused_by_name(name, fields, tmp_path):
+    field, value = next(iter(fields.items()))
+    with pytest.raises(ConfigError, match=re.escape(f"{field}={value!r}")):
+        read(tmp_path, name, **fields)
+
+
+def test_a_broken_config(tmp_path):
+    with pytest.raises(ConfigError, match="not UTF-8"):
+        read(tmp_path, "olmoe", encoding="utf-16")
+    with pytest.raises(ConfigError, match="has no vocab_size"):
+        read(tmp_path, "olmoe", vocab_size=None)
+    with pytest.raises(ConfigError, match="between 1 and 1024"):
+        read(tmp_path, "qwen3_moe", num_hidden_layers=10**12)
+    (tmp_path / "config.json").write_text('{\n"a": 1\n"b": 2}')
+    with pytest.raises(ConfigError, match=r"config\.json' is not valid JSON.*line 3"):
+        read_config(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name", "cause"),
+    [
+        ("moe.score=sigmoid", None, "has moe.score=sigmoid"),
+        ("moe.num_groups=2", None, "has moe.group_top_k=1"),
+        ("moe.activation=squared_relu", None, "has moe.activation=squared_relu"),
+        ("model.qk_norm=true", None, "qwen3_moe cannot represent moe.shared_width=48"),
+        ("model.sliding_window=8", None, "qwen2_moe cannot represent model.sliding_window=8"),
+        (
+            "moe.shared_width=0 model.qk_norm=across_heads model.head_dim=8",
+            None,
+            "olmoe cannot represent model.head_dim",
+        ),
+        ("moe.shared_width=0 moe.normalize=false", "mixtral", "moe.normalize=false; use --architecture qwen2_moe"),
+        ("moe.shared_width=0 model.dense_layers=1", "mixtral", "model.dense_layers=1"),
+        ("moe.shared_width=0 model.qkv_bias=true", "mixtral", "model.qkv_bias=true"),
+        ("moe.shared_width=0", "olmoe", "model.qk_norm=false"),
+    ],
+)
+def test_a_model_that_the_target_cannot_represent(overrides, name, cause):
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        architecture_for(load_recipe("olmo-tiny", overrides.split()), name)
