@@ -1,10 +1,14 @@
 """The real command, on a GPU if there is one."""
 
 import json
+import multiprocessing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import integration.ranks  # noqa: F401  It names what the fork server imports.
+from moe_plugin_recipes.bench.step import disagreement
 from moe_plugin_recipes.cli import main
 
 T, H, K = 64, 128, 2
@@ -12,12 +16,17 @@ SMALL = ["--shape", f"{H},64,64,8,{K}", "--tokens", str(T), "--routing", "skewed
 
 
 @pytest.fixture(autouse=True)
-def keep_logging(monkeypatch):
+def keep_logging_and_fork(monkeypatch):
+    """Workers fork from the server that has Megatron imported. `test_workers` spawns them, as the command does."""
+    forking = multiprocessing.get_context("forkserver")
+    monkeypatch.setattr(
+        "moe_plugin_recipes.bench.workers.multiprocessing", SimpleNamespace(get_context=lambda _: forking)
+    )
     monkeypatch.setattr("moe_plugin_recipes.cli._configure_output", lambda: None)
 
 
-def bench(capfd, *options):
-    code = main(["bench", *SMALL, *options])
+def bench(capfd, *options, common=SMALL):
+    code = main(["bench", *common, *options])
     out, err = capfd.readouterr()
     assert code == 0 and "failed" not in err and "uncounted" not in err, err
     return {row["label"]: row for row in json.loads(out)}, err
@@ -34,6 +43,36 @@ def test_layers_in_bf16_with_main_grad(capfd):
         if name != "floor":
             assert 0 < row["error"] < 2e-2 and 0 < row["held_bytes"] <= row["peak_bytes"]
         assert gpu or (row["kernel_launches"], row["host_waits"]) == (None, None)
+
+
+TINY = (
+    "model.layers=1 model.hidden_size=32 model.sequence_length=16 moe.expert_width=16 moe.shared_width=16 "
+    "train.global_batch=4 train.micro_batch=2 monitor.every=2"
+)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        f"olmo-tiny {TINY} moe.z_loss_coeff=0.01 moe.balance.coeff=0.3",
+        pytest.param(f"olmo-tiny {TINY} train.precision=bf16 moe.shared_gate=true", marks=pytest.mark.slow),
+        pytest.param(f"deepseek-tiny {TINY} model.layers=2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_training_step_agrees_with_stock_before_it_is_timed(recipe, capfd):
+    rows, _ = bench(capfd, "--step", *recipe.split(), common=["--samples", "1", "--json"])
+    assert list(rows) == ["megatron", "moe-plugin"] and rows["megatron"]["variant"] != rows["moe-plugin"]["variant"]
+    assert 0 < rows["moe-plugin"]["error"] < (0.1 if "bf16" in recipe or torch.cuda.is_available() else 1e-4)
+    for row in rows.values():
+        assert row["tokens_per_s"] == pytest.approx(64_000 / row["ms"]) and row["imbalance"] > 1
+        assert row["peak_bytes"] > 16 * 2 * 256 * 32, "the embeddings' weights, gradients and moments"
+    assert [target["bound"] for target in rows["moe-plugin"]["targets"]] == ["under 0.02"]
+
+
+@pytest.mark.parametrize("wrong", [{"loss": 5.1}, {"router gradient": 2.3}, {"loss": float("nan")}])
+def test_a_step_that_differs_is_named(wrong):
+    right = {"loss": 5.0, "router gradient": 2.0}
+    assert disagreement([right, right | wrong], [right, right], "bf16")[1].startswith(f"step 2's {next(iter(wrong))}")
 
 
 def test_dispatchers_move_the_bytes_that_their_designs_imply(capfd):

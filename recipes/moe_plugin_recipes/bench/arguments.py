@@ -7,7 +7,18 @@ from typing import Any
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.errors import nearest
-from moe_plugin_recipes.bench.plan import PEERS, ROUTINGS, SHAPES, SKEW, Shape
+from moe_plugin_recipes.arguments import FigureFile
+from moe_plugin_recipes.bench.plan import OURS, PEERS, ROUTINGS, SHAPES, SKEW, STOCK, Shape, StepCase
+from moe_plugin_recipes.bench.recorded import read_recorded
+from moe_plugin_recipes.bench.stock_settings import stock_settings
+from moe_plugin_recipes.loading import load_recipe
+
+# Each kind of run, and the options that would have no effect on it.
+_NOT_WITH = {
+    "suite": ("shape", "tokens", "routing", "main_grad", "dispatchers"),
+    "dispatchers": ("peers", "full_tuning", "step", "chart"),
+    "step": ("shape", "tokens", "routing", "run_folder", "dtype", "main_grad", "peers", "full_tuning", "chart"),
+}
 
 
 def add_bench(commands: Any) -> None:
@@ -17,6 +28,13 @@ def add_bench(commands: Any) -> None:
         description="Check, then time, one whole MoE layer, forward plus backward, beside its peers.",
     )
     option = parser.add_argument
+    option("--suite", action="store_true", help="all that the targets need; on a GPU it ends within ten minutes")
+    option(
+        "--step",
+        nargs="*",
+        metavar=("RECIPE", "key=value"),
+        help="time whole training steps, and the monitor, instead (default: olmo-small on a GPU, olmo-tiny on a CPU)",
+    )
     option(
         "--shape",
         nargs="+",
@@ -25,16 +43,19 @@ def add_bench(commands: Any) -> None:
         "GPU, the last two on a CPU)",
     )
     option("--tokens", nargs="+", type=_at_least(1), help="on each rank (default: 16384 on a GPU, 512 on a CPU)")
-    option("--routing", nargs="+", choices=ROUTINGS, help="(default: router and skewed)")
+    option("--routing", nargs="+", choices=ROUTINGS, help="(default: router, skewed and, with --run, recorded)")
+    option("--run", dest="run_folder", metavar="RUN", help="a monitored run, whose counts recorded routing replays")
     option("--dtype", choices=("bf16", "fp32"), help="(default: bf16 on a GPU, fp32 on a CPU)")
-    option("--main-grad", action="store_true", help="accumulate every weight gradient into an fp32 main_grad")
+    option("--main-grad", nargs="?", const="on", choices=("on", "both"), help="accumulate weight gradients in fp32")
     option("--peers", nargs="*", choices=PEERS, help="those to run beside megatron and the floor (default: all)")
     option("--no-transformer-engine", action="store_true", help="use Megatron's local modules even if it is installed")
     option("--full-tuning", action="store_true", help="let Liger and SonicMoE try all their configurations (slow)")
     option("--dispatchers", action="store_true", help="compare dispatchers instead (default: one shape, fewer tokens)")
     option("--ranks", type=_at_least(2), help="ranks to start for --dispatchers (default: one a GPU, at least 2)")
-    option("--samples", type=_at_least(1), default=10, help="timings of each contender (default: 10)")
-    option("--timeout", type=_at_least(1), help="seconds for one case (default: 300, or 1800 with --full-tuning)")
+    option("--samples", type=_at_least(1), help="timings of a case (default: 10; 5 in the suite; 3 of steps)")
+    option("--timeout", type=_at_least(1), help="seconds for one case (default: 300; 1800 with steps or full tuning)")
+    option("--time-limit", type=_at_least(1), help="seconds for all cases; those that do not fit are listed as skipped")
+    option("--chart", metavar="FILE", help="draw the layers' throughput into a .png, .svg or .pdf")
     option("--json", action="store_true", help="print a list of objects, and nothing else, to stdout")
     parser.set_defaults(run=_bench)
 
@@ -58,17 +79,44 @@ def check_shapes(shapes: Sequence[Shape], routings: Sequence[str], ranks: int) -
             )
 
 
+def step_cases(arguments: argparse.Namespace, default: str) -> list[StepCase]:
+    """Megatron comes first, since ours is checked against it."""
+    if arguments.step is None and not arguments.suite:
+        return []
+    words = arguments.step or []
+    name, *overrides = words if words and "=" not in words[0] else [default, *words]
+    recipe = load_recipe(name, overrides + ["model.backend=torch"] * arguments.no_transformer_engine)
+    stock_settings(recipe)
+    return [StepCase(" ".join([name, *overrides]), recipe, contender) for contender in (STOCK, OURS)]
+
+
 def _bench(arguments: argparse.Namespace) -> int:
-    if arguments.ranks and not arguments.dispatchers:
-        raise ConfigError("--ranks is for comparing dispatchers; add --dispatchers.")
-    if arguments.ranks and launched_ranks() > 1:
-        raise ConfigError("--ranks starts ranks, and torchrun already has; drop one of the two.")
-    if arguments.dispatchers and (arguments.peers is not None or arguments.full_tuning):
-        raise ConfigError("--peers and --full-tuning have no effect on --dispatchers; drop them.")
+    _check_options(arguments)
     check_shapes(arguments.shape or (), arguments.routing or (), arguments.ranks or launched_ranks())
+    step_cases(arguments, "olmo-tiny")  # Its faults need not wait for PyTorch.
+    recorded = None if arguments.run_folder is None else read_recorded(arguments.run_folder)
+    chart_file = None if arguments.chart is None else FigureFile("--chart", arguments.chart)
     from moe_plugin_recipes.bench.command import bench
 
-    return bench(arguments)
+    return bench(arguments, recorded, chart_file)
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    given = [name for name, value in vars(arguments).items() if value is not None and value is not False]
+    kind = next((kind for kind in _NOT_WITH if kind in given), "")
+    if idle := [_flag(name) for name in _NOT_WITH.get(kind, ()) if name in given]:
+        raise ConfigError(f"{' and '.join(idle)} would have no effect with --{kind}; drop one or the other.")
+    if arguments.ranks and not arguments.dispatchers:
+        raise ConfigError("--ranks is for comparing dispatchers; add --dispatchers.")
+    for name in ("ranks", "suite", "step", "time_limit"):
+        if name in given and launched_ranks() > 1:
+            raise ConfigError(f"{_flag(name)} needs a command that starts its own ranks; run it without torchrun.")
+    if arguments.routing and ("recorded" in arguments.routing) != ("run_folder" in given):
+        raise ConfigError("--routing recorded replays the counts of --run RUN; give both, or neither.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.removesuffix("_folder").replace("_", "-")
 
 
 def _shape(text: str) -> Shape:

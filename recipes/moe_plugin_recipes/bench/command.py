@@ -1,105 +1,102 @@
 """Options → cases → workers → the report."""
 
 import argparse
-import importlib.util
 import json
+import math
 import os
 import sys
+import time
 
 import torch
 
+from moe_plugin import ConfigError
+from moe_plugin_recipes.arguments import FigureFile
 from moe_plugin_recipes.bench import report
-from moe_plugin_recipes.bench.arguments import check_shapes, launched_ranks
-from moe_plugin_recipes.bench.plan import DISPATCHERS, FLOOR, OURS, PEERS, SHAPES, STOCK, Case, Job, Settings, Shape
-from moe_plugin_recipes.bench.workers import Outcome, Team, Workers
+from moe_plugin_recipes.bench.arguments import launched_ranks, step_cases
+from moe_plugin_recipes.bench.plan import FLOOR, OURS, Case, Job, Settings, StepCase
+from moe_plugin_recipes.bench.recorded import Recorded
+from moe_plugin_recipes.bench.schedule import Batch, batches
+from moe_plugin_recipes.bench.targets import STEP_RECIPE
+from moe_plugin_recipes.bench.workers import Outcome, Workers
+from moe_plugin_recipes.data import open_corpus
 
-_MEASURE = "moe_plugin_recipes.bench.measure"
-_GPU_PACKAGES = {"megatron-op-fuser": "transformer_engine", "liger": "liger_kernel", "sonicmoe": "sonicmoe"}
+SUITE_SECONDS = 540  # on a GPU, so that with start-up and the report it fits into ten minutes
+_TIMING_SHARE = 0.8  # of a batch's time; the rest is kept for counting
+_OUT_OF_TIME = "--time-limit ran out"
 
 
-def bench(arguments: argparse.Namespace) -> int:
-    gpu, launched = torch.cuda.is_available(), launched_ranks()
+def bench(arguments: argparse.Namespace, recorded: Recorded | None, chart_file: FigureFile | None) -> int:
+    gpu = torch.cuda.is_available()
+    end = time.monotonic() + (arguments.time_limit or (SUITE_SECONDS if arguments.suite and gpu else math.inf))
     settings = Settings(
         device="cuda" if gpu else "cpu",
         dtype=arguments.dtype or ("bf16" if gpu else "fp32"),
-        main_grad=arguments.main_grad,
         transformer_engine=not arguments.no_transformer_engine,
         full_tuning=arguments.full_tuning,
-        samples=arguments.samples,
+        samples=arguments.samples or (3 if arguments.step is not None else 5 if arguments.suite else 10),
+        recorded=recorded,
     )
-    leads = launched == 1 or os.environ["RANK"] == "0"
-    outcomes: dict[Case, Outcome] = {}
-    batches: list[tuple[Team, list[Case]]] = []
-    if arguments.dispatchers or launched > 1:
-        team = Team.launched() if launched > 1 else Team.of(arguments.ranks or max(2, torch.cuda.device_count()))
-        loads = _workloads(arguments, ["fine" if gpu else "olmo-mini"], 4096 if gpu else 256, team.size)
-        batches.append((team, [Case(*load, *entry) for load in loads for entry in DISPATCHERS]))
-    if leads and not arguments.dispatchers:
-        shapes = ["olmo", "fine", "finest"] if gpu else ["olmo-mini", "fine-mini"]
-        loads = _workloads(arguments, shapes, 16384 if gpu else 512, 1)
-        peers = [peer for peer in PEERS if arguments.peers is None or peer in arguments.peers]
-        # Peers that may tune for minutes come last, each in a process of its own.
-        first = [FLOOR, OURS, STOCK, *(peer for peer in peers if peer not in _GPU_PACKAGES)]
-        for names in (first, *([peer] for peer in peers if peer in _GPU_PACKAGES)):
-            cases = [Case(*load, name) for load in loads for name in names]
-            if cause := _absence(names[0], gpu):
-                outcomes |= {case: {"missing": cause} for case in cases}
-            else:
-                batches.append((Team.of(1), cases))
-
-    timeout, interrupted = arguments.timeout or (1800 if arguments.full_tuning else 300), False
+    steps = step_cases(arguments, STEP_RECIPE if gpu else "olmo-tiny")
+    for case in steps[:1]:
+        open_corpus(case.recipe.data, case.recipe.model.sequence_length)  # Bad data is refused here, in one line.
+    leads = launched_ranks() == 1 or os.environ["RANK"] == "0"
+    planned = batches(arguments, steps, gpu, leads)
+    outcomes: report.Outcomes = {case: {"missing": b.missing} for b in planned if b.missing for case in b.cases}
+    pending = [batch for batch in planned if not batch.missing]
+    timeout, interrupted = arguments.timeout or (1800 if arguments.full_tuning or steps else 300), False
     try:
-        for team, cases in batches:
-            with Workers(_MEASURE, team, timeout) as workers:
-                _measure(workers, cases, settings, outcomes, leads)
+        for index, batch in enumerate(pending):
+            seconds = (end - time.monotonic()) * batch.share / sum(later.share for later in pending[index:])
+            with Workers(batch.entry, batch.team, timeout) as workers:
+                _measure(workers, batch, settings, seconds, outcomes, leads)
     except KeyboardInterrupt:
         interrupted = True  # What has been measured is still worth printing.
     if leads:
-        rows = report.rows(outcomes, settings)
-        print(json.dumps(rows, indent=2) if arguments.json else report.tables(rows))
-        for line in report.absences(outcomes):
-            print(line, file=sys.stderr if arguments.json else sys.stdout)
-    ours_failed = any(case.contender == OURS and "ms" not in outcome for case, outcome in outcomes.items())
+        _publish(arguments, outcomes, settings, chart_file)
+    ours_failed = any(case.contender == OURS and "failed" in outcome for case, outcome in outcomes.items())
     # torchrun would stop the leading rank, and so the report, if another exited with an error.
     return 130 if interrupted else int(leads and ours_failed)
 
 
-def _workloads(
-    arguments: argparse.Namespace, names: list[str], tokens: int, ranks: int
-) -> list[tuple[Shape, int, str]]:
-    shapes = arguments.shape or [SHAPES[name] for name in names]
-    check_shapes(shapes, arguments.routing or (), ranks)
-    loads = (
-        (shape, count, routing)
-        for shape in shapes
-        for count in arguments.tokens or [tokens]
-        for routing in arguments.routing or (["router", "skewed"] if shape.can_skew else ["router"])
-    )
-    return list(dict.fromkeys(loads))
-
-
-def _absence(contender: str, gpu: bool) -> str | None:
-    if (package := _GPU_PACKAGES.get(contender)) is None:
-        return None
-    if importlib.util.find_spec(package) is None:
-        return f"{package} is not installed"
-    return None if gpu else "it needs a GPU"
-
-
 def _measure(
-    workers: Workers, cases: list[Case], settings: Settings, outcomes: dict[Case, Outcome], loud: bool
+    workers: Workers, batch: Batch, settings: Settings, seconds: float, outcomes: report.Outcomes, loud: bool
 ) -> None:
-    hung: set[str] = set()
-    for case in cases:
+    def attempt(job: Job, until: float) -> Outcome:
+        outcome = workers.run(job, left) if (left := until - time.monotonic()) > 0 else {"hung": True}
+        return {"skipped": _OUT_OF_TIME} if "hung" in outcome and time.monotonic() >= until else outcome
+
+    start, hung = time.monotonic(), set[str]()
+    counted = [case for case in batch.cases if isinstance(case, Case) and case.contender != FLOOR]
+    for case in batch.cases:
         if case.contender in hung:
             outcomes[case] = {"failed": "not tried, since an earlier case ran out of time; raise --timeout"}
             continue
-        outcomes[case] = workers.run(Job(case, settings))
-        if "hung" in outcomes[case] and not case.dispatcher:  # Under torchrun, ranks might not agree on what to skip.
+        outcomes[case] = attempt(Job(case, settings), start + seconds * (_TIMING_SHARE if counted else 1))
+        # Under torchrun, ranks might not agree on what to skip.
+        if "hung" in outcomes[case] and (isinstance(case, StepCase) or not case.dispatcher):
             hung.add(case.contender)
-        if loud:
+        if loud and "skipped" not in outcomes[case]:
             print(report.progress(case, outcomes[case]), file=sys.stderr, flush=True)
-    for case in cases:
-        if "ms" in outcomes[case] and case.contender != FLOOR:
-            counts = workers.run(Job(case, settings, counting=True))
-            outcomes[case] |= {"uncounted": counts["failed"]} if "failed" in counts else counts
+    for case in counted:
+        if "ms" in outcomes[case]:
+            counts = attempt(Job(case, settings, counting=True), start + seconds)
+            cause = counts.get("failed") or counts.get("skipped")
+            outcomes[case] |= {"uncounted": cause} if cause else counts
+
+
+def _publish(
+    arguments: argparse.Namespace, outcomes: report.Outcomes, settings: Settings, chart_file: FigureFile | None
+) -> None:
+    rows = report.rows(outcomes, settings)
+    print(json.dumps(rows, indent=2) if arguments.json else report.tables(rows))
+    lines = report.absences(outcomes)
+    if arguments.suite and not settings.recorded:
+        lines.append("missing: recorded routing: give a monitored run's folder as --run")
+    for line in lines:
+        print(line, file=sys.stderr if arguments.json else sys.stdout)
+    if chart_file:
+        from moe_plugin_recipes.bench.chart import chart
+
+        if (figure := chart(rows)) is None:
+            raise ConfigError("--chart has nothing to compare, since no two layers were timed; see the causes above.")
+        chart_file.save(figure)

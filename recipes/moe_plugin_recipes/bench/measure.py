@@ -64,20 +64,21 @@ def start(seat: Seat) -> None:
 
 
 def run(job: Job) -> Outcome:
-    case, settings = job.case, job.settings
+    assert isinstance(job.case, Case)
+    case, load, settings = job.case, job.case.workload, job.settings
     gc.collect()  # The last case's layer has reference cycles, and must not be freed in the middle of this one.
     if settings.device == "cuda":
         torch.cuda.empty_cache()
-        _compile_anew(case.shape, case.tokens)
-    problem = _problem(case.shape, case.tokens, case.routing, settings)
+        _compile_anew(load.shape, load.tokens)
+    problem = _problem(load.shape, load.tokens, load.routing, settings)
     if case.contender == FLOOR:
-        step, routes = floor(problem, settings.main_grad)
+        step, routes = floor(problem, load.main_grad)
         return {"variant": "batched products"} | _timed(step, routes, problem, settings)
     try:
         contender = _contender(case, problem, settings)
     except Missing as missing:
         return {"missing": str(missing)}
-    if settings.main_grad:
+    if load.main_grad:
         contender.add_main_grads()
     step = functools.partial(contender.step, problem.x.clone().requires_grad_(), problem.upstream)
     if job.counting:
@@ -85,7 +86,7 @@ def run(job: Job) -> Outcome:
 
     kept = _kept(step, contender) if case.capacity == "rank" else None
     expected = _dropless_reference(problem) if kept is None else _reference(problem, kept)
-    verdicts = _from_all(check.judge(check.observe(contender, problem, settings.main_grad), expected, problem.x.dtype))
+    verdicts = _from_all(check.judge(check.observe(contender, problem, load.main_grad), expected, problem.x.dtype))
     if fault := next((verdict.fault for verdict in verdicts if verdict.fault), None):
         return {"failed": f"wrong: {fault}"}
     dropped = 0.0 if kept is None else sum(_from_all(float((kept < 0).float().mean()))) / len(verdicts)
@@ -104,7 +105,7 @@ def _contender(case: Case, problem: Problem, settings: Settings) -> Contender:
 def _timed(step: Callable[[], object], routes: int, problem: Problem, settings: Settings) -> Outcome:
     times, counts = meters.timings(step, problem.x.device, settings.samples), problem.counts
     tflops = problem.shape.flops(len(problem.x), routes) / times["ms"] / 1e9
-    return times | {"tflops": tflops, "imbalance": float(counts.max() / counts.float().mean())} | _platform()
+    return times | {"tflops": tflops, "imbalance": float(counts.max() / counts.float().mean())} | platform_of()
 
 
 def _counted(step: Callable[[], object], contender: Contender, problem: Problem) -> Outcome:
@@ -147,8 +148,12 @@ def _dropless_reference(problem: Problem) -> dict[str, Tensor]:
 @functools.lru_cache(maxsize=1)
 def _problem(shape: Shape, tokens: int, routing: str, settings: Settings) -> Problem:
     _dropless_reference.cache_clear()
-    device = torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
-    return make_problem(shape, tokens, routing, _DTYPES[settings.dtype], device, dist.get_rank())
+    loads = settings.recorded if routing == "recorded" and settings.recorded else routing
+    return make_problem(shape, tokens, loads, _DTYPES[settings.dtype], device_of(settings), dist.get_rank())
+
+
+def device_of(settings: Settings) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
 
 
 @functools.lru_cache(maxsize=1)
@@ -158,7 +163,7 @@ def _compile_anew(shape: Shape, tokens: int) -> None:
 
 
 @functools.cache
-def _platform() -> Outcome:
+def platform_of() -> Outcome:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         for found in importlib.metadata.distributions(name=package):

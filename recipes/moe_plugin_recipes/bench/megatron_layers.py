@@ -24,13 +24,13 @@ _OP_FUSER = "use_transformer_engine_op_fuser"
 def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contender:
     """Where a case names a dispatcher, Megatron's runs under our router and experts, so that nothing else differs."""
     engine = settings.transformer_engine and problem.x.is_cuda and HAVE_TE
-    config = _config(case, problem, settings, engine)
-    spec = get_moe_module_spec(use_te=engine, num_experts=case.shape.num_experts, moe_grouped_gemm=engine)
+    config = _config(case, problem, engine)
+    spec = get_moe_module_spec(use_te=engine, num_experts=problem.shape.num_experts, moe_grouped_gemm=engine)
     if case.contender == OURS or case.dispatcher:
         dispatcher = (case.dispatcher or "auto") if case.contender == OURS else "megatron"
-        capacity = Capacity(max_tokens=case.tokens if case.dispatcher else None)
+        capacity = Capacity(max_tokens=len(problem.x) if case.dispatcher else None)
         if case.capacity == "rank":
-            capacity = Capacity("rank", CAPACITY_FACTOR, case.tokens)
+            capacity = Capacity("rank", CAPACITY_FACTOR, len(problem.x))
         options = config_from_megatron(config, dispatcher=dispatcher, capacity=capacity)
         spec = install(spec, options)
         variant = f"{expert_backend(options, problem.x)} experts"
@@ -42,7 +42,7 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contende
     layer.set_layer_number(1)
     Step(layer).begin()  # Every timed pass is one more microbatch. A stock layer is not touched.
 
-    parameters = _parameters(layer)
+    parameters = layer_parameters(layer)
     with torch.no_grad():
         for name, parts in parameters.items():
             whole = problem.weights[name]
@@ -56,8 +56,8 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contende
     return Contender(variant, forward, parameters, layer)
 
 
-def _config(case: Case, problem: Problem, settings: Settings, engine: bool) -> TransformerConfig:
-    shape, dtype = case.shape, problem.x.dtype
+def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
+    shape, dtype = problem.shape, problem.x.dtype
     gathers = case.contender == "megatron-allgather" or case.dispatcher == "allgather"
     further = {}
     if case.contender == "megatron-op-fuser":
@@ -89,12 +89,13 @@ def _config(case: Case, problem: Problem, settings: Settings, engine: bool) -> T
         moe_grouped_gemm=engine,
         moe_permute_fusion=engine,
         moe_router_fusion=engine,
-        gradient_accumulation_fusion=engine and settings.main_grad,  # The local modules would need Apex for it.
+        gradient_accumulation_fusion=engine and case.workload.main_grad,  # The local modules would need Apex for it.
         **further,
     )
 
 
-def _parameters(layer: Any) -> dict[str, list[Tensor]]:
+def layer_parameters(layer: Any) -> dict[str, list[Tensor]]:
+    """By the problem's names: one tensor, or one for each expert."""
     parameters, experts = {"router": [layer.router.weight]}, layer.experts
     for number in (1, 2):
         linear = f"linear_fc{number}"

@@ -1,11 +1,13 @@
 """Time, memory, kernel launches and host waits of one step. A figure that cannot be measured is left out."""
 
+import contextlib
 import itertools
 import math
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,18 +36,36 @@ def timings(step: Callable[[], object], device: torch.device, samples: int) -> d
     """Wall time, so that launches and host waits count. A sample is the mean of several steps on the slowest rank."""
 
     def sample(steps: int) -> float:
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(steps):
             step()
-        _synchronize(device)
+        synchronize(device)
         return largest(time.perf_counter() - start, device) / steps  # This also lines the ranks up for the next.
 
     sample(1)  # It may compile.
     steps = math.ceil(_SAMPLE_SECONDS[device.type] / sample(1))
     sample(steps * (_WARM_SAMPLES if steps > 1 else 1))
-    times = [1000 * sample(steps) for _ in range(samples)]
-    return {"ms": statistics.median(times), "ms_min": min(times), "ms_max": max(times)}
+    return spread("ms", [1000 * sample(steps) for _ in range(samples)])
+
+
+def spread(name: str, samples: list[float]) -> dict[str, Any]:
+    return {name: statistics.median(samples), f"{name}_min": min(samples), f"{name}_max": max(samples)}
+
+
+@contextlib.contextmanager
+def peak(device: torch.device) -> Iterator[dict[str, int]]:
+    """Once the block has ended, what this yields holds the most bytes of tensors that it had allocated at a time."""
+    figures: dict[str, int] = {}
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield figures
+        figures["peak_bytes"] = torch.cuda.max_memory_allocated() - before
+        return
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        yield figures
+    figures["peak_bytes"] = max(itertools.accumulate(size for _, size in _allocations(_events(trace))))
 
 
 def memory(contender: Contender, problem: Problem) -> dict[str, int]:
@@ -67,11 +87,9 @@ def memory(contender: Contender, problem: Problem) -> dict[str, int]:
         with record_function(_MARK):
             outputs = contender.forward(x)
         backward(outputs, problem.upstream)
-    assert trace.profiler is not None and trace.profiler.kineto_results is not None
-    events = trace.profiler.kineto_results.events()
+    events = _events(trace)
     forward = next(event for event in events if event.name() == _MARK)
-    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-    changes = [(when, size) for when, size in changes if when >= forward.start_ns()]
+    changes = [(when, size) for when, size in _allocations(events) if when >= forward.start_ns()]
     return {
         "held_bytes": sum(size for when, size in changes if when <= forward.end_ns()),
         "peak_bytes": max(itertools.accumulate(size for _, size in changes)),
@@ -96,6 +114,15 @@ def launches(step: Callable[[], object]) -> dict[str, int]:
     return {"kernel_launches": kernels, "host_waits": waits}
 
 
-def _synchronize(device: torch.device) -> None:
+def _events(trace: Any) -> list[Any]:
+    return trace.profiler.kineto_results.events()
+
+
+def _allocations(events: list[Any]) -> list[tuple[int, int]]:
+    """Times and sizes; a release is negative."""
+    return sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+
+
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

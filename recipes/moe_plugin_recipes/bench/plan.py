@@ -1,10 +1,14 @@
 """What a run measures. Nothing here imports PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from moe_plugin_recipes.bench.recorded import Recorded
+from moe_plugin_recipes.recipe import Recipe
 
 OURS, STOCK, FLOOR = "moe-plugin", "megatron", "floor"
 PEERS = ("megatron-allgather", "grouped_mm", "megatron-op-fuser", "liger", "sonicmoe")
-ROUTINGS = ("router", "uniform", "skewed")
+ROUTINGS = ("router", "uniform", "skewed", "recorded")
+TARGET_TOKENS = 16384
 SKEW = 3  # the busiest expert's load over the mean
 BALANCE_COEFF = 0.01
 CAPACITY_FACTOR = 1.25
@@ -34,6 +38,10 @@ class Shape:
         """Of the experts' products: three matrices, three passes, two operations an element."""
         return 18 * self.hidden_size * (routes * self.expert_width + tokens * self.shared_width)
 
+    def least_held(self, tokens: int) -> int:
+        """Elements of the input and the pre-activations: what backward needs if it repeats no product."""
+        return tokens * (self.hidden_size + 2 * (self.top_k * self.expert_width + self.shared_width))
+
 
 SHAPES = {
     shape.name: shape
@@ -53,19 +61,28 @@ class Settings:
 
     device: str
     dtype: str
-    main_grad: bool = False
     transformer_engine: bool = True  # wherever it can run
     full_tuning: bool = False
     samples: int = 10
+    recorded: Recorded | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    tokens: int
+    routing: str
+    main_grad: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.shape.name}, {self.tokens} tokens, {self.routing} routing" + ", main_grad" * self.main_grad
 
 
 @dataclass(frozen=True)
 class Case:
     """One line of the report. It names a dispatcher only where several ranks run it."""
 
-    shape: Shape
-    tokens: int
-    routing: str
+    workload: Workload
     contender: str
     dispatcher: str | None = None
     capacity: str = "dropless"
@@ -75,15 +92,28 @@ class Case:
         capped = " capped" if self.capacity == "rank" else ""
         return f"{self.contender} {self.dispatcher}{capped}" if self.dispatcher else self.contender
 
+
+@dataclass(frozen=True)
+class StepCase:
+    """Whole training steps of the recipe that `source` names."""
+
+    source: str
+    recipe: Recipe = field(compare=False)
+    contender: str
+
+    @property
+    def name(self) -> str:
+        return self.contender
+
     @property
     def workload(self) -> str:
-        return f"{self.shape.name}, {self.tokens} tokens, {self.routing} routing"
+        return f"{self.source}, a training step"
 
 
 @dataclass(frozen=True)
 class Job:
     """A case is first checked and timed, and later counted: once a profiler has run, every launch is slower."""
 
-    case: Case
+    case: Case | StepCase
     settings: Settings
     counting: bool = False

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin_recipes.bench.plan import SKEW, Shape
+from moe_plugin_recipes.bench.recorded import Recorded
 
 # Selected logits lead the others by this much: eight steps of bf16, or more, for a logit under 4. No rounding flips a
 # route, so the check needs no allowance for one.
@@ -30,7 +31,7 @@ class Problem:
 
 
 def make_problem(
-    shape: Shape, tokens: int, routing: str, dtype: torch.dtype, device: torch.device, rank: int = 0
+    shape: Shape, tokens: int, routing: str | Recorded, dtype: torch.dtype, device: torch.device, rank: int = 0
 ) -> Problem:
     """Ranks get the same weights and different tokens."""
     hidden, width, shared, experts = shape.hidden_size, shape.expert_width, shape.shared_width, shape.num_experts
@@ -60,16 +61,23 @@ def make_problem(
     return Problem(shape, weights, x.to(dtype), normal(tokens, hidden).to(dtype), chosen)
 
 
-def _loads(shape: Shape, tokens: int, routing: str) -> Tensor:
-    """Routes for each expert: equal, or falling geometrically from `SKEW` times the mean."""
-    places = torch.arange(shape.num_experts, dtype=torch.float64)
-    low, high = 0.0, 1.0
-    for _ in range(50 if routing == "skewed" else 0):
-        middle = (low + high) / 2
-        low, high = (middle, high) if (middle**places).mean() < 1 / SKEW else (low, middle)
-    ends = (high**places).cumsum(0)
-    ends = (ends / ends[-1] * tokens * shape.top_k).round().long()
-    return ends.diff(prepend=ends.new_zeros(1))
+def _loads(shape: Shape, tokens: int, routing: str | Recorded) -> Tensor:
+    """Routes for each expert: as recorded, equal, or falling geometrically from `SKEW` times the mean."""
+    if isinstance(routing, Recorded):
+        shares = torch.from_numpy(routing.shares(shape.num_experts, shape.top_k))
+    else:
+        places = torch.arange(shape.num_experts, dtype=torch.float64)
+        low, high = 0.0, 1.0
+        for _ in range(50 if routing == "skewed" else 0):
+            middle = (low + high) / 2
+            low, high = (middle, high) if (middle**places).mean() < 1 / SKEW else (low, middle)
+        shares = high**places
+    wanted = shares / shares.sum() * tokens * shape.top_k
+    loads = wanted.long()
+    # The largest remainders round up, but never an expert that already has every token.
+    remainders = (wanted - loads).masked_fill(loads == tokens, -1)
+    loads[remainders.argsort(descending=True, stable=True)[: tokens * shape.top_k - int(loads.sum())]] += 1
+    return loads
 
 
 def _deal(loads: Tensor, tokens: int, seed: int) -> Tensor:

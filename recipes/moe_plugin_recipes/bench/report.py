@@ -1,13 +1,15 @@
 """Outcomes → JSON rows → tables."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from moe_plugin_recipes.bench.plan import FLOOR, STOCK, Case, Settings
+from moe_plugin_recipes.bench.plan import FLOOR, OURS, STOCK, Case, Settings, StepCase
+from moe_plugin_recipes.bench.targets import Row, targets
 from moe_plugin_recipes.bench.workers import Outcome
 
-Row = dict[str, Any]
+Outcomes = dict[Case | StepCase, Outcome]
 
 _OPTIONAL = ("error", "held_bytes", "peak_bytes", "kernel_launches", "host_waits")
 _TRAFFIC = ("bytes_sent", "buffer_bytes", "peer_memory_bytes")
@@ -22,13 +24,18 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "ms_min": ("min", "{:.2f}".format),
     "ms_max": ("max", "{:.2f}".format),
     "tflops": ("TFLOP/s", "{:.3g}".format),
+    "tokens_per_s": ("tokens/s", "{:,.0f}".format),
     "over_floor": ("/floor", "{:.2f}".format),
     "over_megatron": ("/megatron", "{:.2f}".format),
+    "over_ours": ("/ours", "{:.2f}".format),
+    "monitor_share": ("monitor", "{:+.1%}".format),
+    "monitor_share_error": ("±", "{:.1%}".format),
     "bytes_sent": ("sent MiB", _mib),
     "buffer_bytes": ("buffer MiB", _mib),
     "peer_memory_bytes": ("peer MiB", _mib),
     "dropped": ("dropped", "{:.1%}".format),
     "held_bytes": ("held MiB", _mib),
+    "held_over_least": ("/least", "{:.2f}".format),
     "peak_bytes": ("peak MiB", _mib),
     "kernel_launches": ("launches", str),
     "host_waits": ("waits", str),
@@ -36,57 +43,82 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def rows(outcomes: dict[Case, Outcome], settings: Settings) -> list[Row]:
+def rows(outcomes: Outcomes, settings: Settings) -> list[Row]:
     """One for each case that was timed."""
     found = []
     for case, outcome in outcomes.items():
         if "ms" not in outcome:
             continue
-        sizes = dataclasses.asdict(case.shape)
-        row = {"shape": sizes.pop("name"), "contender": case.contender, "label": case.name, "sizes": sizes}
-        row |= {"tokens": case.tokens, "routing": case.routing, "dtype": settings.dtype}
-        row |= {"main_grad": settings.main_grad, "samples": settings.samples}
-        row |= outcome | {key: outcome.get(key) for key in _OPTIONAL}
-        if case.dispatcher:
-            row |= {"dispatcher": case.dispatcher, "capacity": case.capacity}
-            row |= {key: outcome.get(key) for key in _TRAFFIC}
-            baselines = {STOCK: Case(case.shape, case.tokens, case.routing, STOCK, "alltoall")}
+        baselines = {name: dataclasses.replace(case, contender=name) for name in (FLOOR, STOCK, OURS)}
+        if isinstance(case, StepCase):
+            row = {"shape": case.source, "kind": "step", "dtype": case.recipe.train.precision, "main_grad": True}
+            row |= outcome
+            del baselines[FLOOR]
         else:
-            row.pop("dropped", None)
-            baselines = {name: dataclasses.replace(case, contender=name) for name in (FLOOR, STOCK)}
+            row = _layer_row(case, outcome, settings)
+            baselines = {STOCK: Case(case.workload, STOCK, "alltoall")} if case.dispatcher else baselines
         for name, baseline in baselines.items():
             theirs = outcomes.get(baseline, {}).get("ms")
-            row[f"over_{name}"] = theirs and outcome["ms"] / theirs
+            row[f"over_{'ours' if name == OURS else name}"] = theirs and outcome["ms"] / theirs
+        row |= {"contender": case.contender, "label": case.name, "samples": settings.samples}
         found.append(row | {"caveat": _caveat(outcome["ranks"], outcome["gpus"])})
-    return found
+    return [row | {"targets": targets(row, found)} for row in found]
+
+
+def _layer_row(case: Case, outcome: Outcome, settings: Settings) -> Row:
+    load, sizes = case.workload, dataclasses.asdict(case.workload.shape)
+    row = {"shape": sizes.pop("name"), "kind": "dispatcher" if case.dispatcher else "layer", "sizes": sizes}
+    row |= {"tokens": load.tokens, "routing": load.routing, "dtype": settings.dtype, "main_grad": load.main_grad}
+    if load.routing == "recorded" and settings.recorded:
+        row["recorded"] = settings.recorded.label(load.shape.num_experts)
+    row |= outcome | {key: outcome.get(key) for key in _OPTIONAL}
+    if case.dispatcher:
+        row |= {"dispatcher": case.dispatcher, "capacity": case.capacity}
+        return row | {key: outcome.get(key) for key in _TRAFFIC}
+    row.pop("dropped", None)
+    least = load.shape.least_held(load.tokens) * (2 if settings.dtype == "bf16" else 4)
+    # What forward holds includes its output and not its input, and those have one size.
+    return row | {"held_over_least": row["held_bytes"] and row["held_bytes"] / least}
 
 
 def tables(found: list[Row]) -> str:
     groups: dict[str, list[Row]] = {}
     for row in found:
         groups.setdefault(_title(row), []).append(row)
-    blocks = [f"{title}\n{_table(group)}" for title, group in groups.items()]
-    notes = [row["caveat"] for row in found if row["caveat"]]
+    blocks = ["\n".join([title, _table(group), *_verdicts(group)]) for title, group in groups.items()]
+    verdicts = Counter(target["verdict"] for row in found for target in row["targets"])
+    notes = ["Targets: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())] if verdicts else []
+    notes += [row["caveat"] for row in found if row["caveat"]]
     notes += [f"{row['device']}; " + ", ".join(map(" ".join, row["versions"].items())) for row in found]
     return "\n\n".join([*blocks, "\n".join(dict.fromkeys(notes))])
 
 
-def absences(outcomes: dict[Case, Outcome]) -> list[str]:
+def absences(outcomes: Outcomes) -> list[str]:
     lines = []
     for case, outcome in outcomes.items():
         if "missing" in outcome:
             lines.append(f"missing: {case.name}: {outcome['missing']}")
         lines += [
             f"{kind}: {case.name} ({case.workload}): {outcome[kind]}"
-            for kind in ("failed", "uncounted")
+            for kind in ("failed", "skipped", "uncounted")
             if kind in outcome
         ]
     return list(dict.fromkeys(lines))
 
 
-def progress(case: Case, outcome: Outcome) -> str:
+def progress(case: Case | StepCase, outcome: Outcome) -> str:
     result = f"{outcome['ms']:.2f} ms" if "ms" in outcome else outcome.get("failed", "missing")
     return f"{case.workload}: {case.name}: {result}"
+
+
+def _verdicts(group: list[Row]) -> list[str]:
+    return [
+        f"  target: {target['target']}, {target['bound']}: "
+        + ("" if target["figure"] is None else f"{target['figure']:.3g}, ")
+        + target["verdict"]
+        for row in group
+        for target in row["targets"]
+    ]
 
 
 def _caveat(ranks: int, gpus: int) -> str | None:
@@ -99,10 +131,14 @@ def _caveat(ranks: int, gpus: int) -> str | None:
 
 
 def _title(row: Row) -> str:
+    if row["kind"] == "step":
+        work = f"a training step of {row['tokens']} tokens, {row['dtype']}, vocabulary {row['vocabulary']}"
+        return f"{row['shape']}: {work}, the router's own routing in {row['routing']}"
     sizes = "H {hidden_size}, width {expert_width}, shared {shared_width}, top {top_k} of {num_experts}"
     tokens = f"{row['tokens']} tokens" + (f" on each of {row['ranks']} ranks" if row["ranks"] > 1 else "")
     precision = row["dtype"] + (" with fp32 main_grad" if row["main_grad"] else "")
     routing = f"{row['routing']} routing (max/mean {row['imbalance']:.2f})"
+    routing += f" from {row['recorded']}" if "recorded" in row else ""
     return f"{row['shape']} ({sizes.format(**row['sizes'])}): {tokens}, {precision}, {routing}"
 
 
@@ -112,7 +148,9 @@ def _table(group: list[Row]) -> str:
         if any(key in row for row in group):
             columns.append([heading, *("-" if row.get(key) is None else show(row[key]) for row in group)])
     widths = [max(map(len, column)) for column in columns]
-    variants = ["run as", *(row["variant"] for row in group)]
+    # Each contender's training takes its own routes.
+    loads = ", max/mean {imbalance:.2f}" if group[0]["kind"] == "step" else ""
+    variants = ["run as", *(row["variant"] + loads.format(**row) for row in group)]
     return "\n".join(
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), variant])
         for name, *cells, variant in zip(*columns, variants, strict=True)

@@ -6,6 +6,7 @@ a library prints away from stdout.
 
 import contextlib
 import importlib
+import math
 import multiprocessing
 import os
 import signal
@@ -64,15 +65,15 @@ class Workers:
         self._stop()
         self._folder.cleanup()
 
-    def run(self, job: Any) -> Outcome:
-        """The first rank's outcome, or the first failure of any."""
+    def run(self, job: Any, seconds: float = math.inf) -> Outcome:
+        """The first rank's outcome, or the first failure of any, within both the timeout and `seconds`."""
         if not self._children:
             self._start()
         self._jobs += 1
         for pipe in self._children:
             with contextlib.suppress(OSError):  # Reading from a dead child gives the cause.
                 pipe.send(job)
-        deadline, outcomes = time.monotonic() + self._timeout, dict[Connection, Outcome]()
+        deadline, outcomes = time.monotonic() + min(self._timeout, seconds), dict[Connection, Outcome]()
         while pending := [pipe for pipe in self._children if pipe not in outcomes]:
             if wait(pending, deadline - time.monotonic()):
                 pipe = next(pipe for pipe in pending if pipe.poll())
