@@ -8,6 +8,7 @@ import functools
 import importlib
 import logging
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ _LATE_MODULES = (
     "dist_checkpointing.strategies.state_dict_saver",
     "dist_checkpointing.strategies.torch",
     "distributed.finalize_model_grads",
+    "models.common.fine_grained_callables",
+    "models.common.model_chunk_schedule_plan",
+    "models.gpt.fine_grained_callables",
     "models.gpt.gpt_layer_specs",
     "optimizer",
     "pipeline_parallel.schedules",
@@ -54,6 +58,8 @@ def run_on_cpu() -> None:
     mtp["is_inference_column_parallel_linear"] = lambda _: False
     # Its tracker warns whenever the CPU's generator is used, and here that is the only one.
     logging.getLogger(random["__name__"]).setLevel(logging.ERROR)
+    if "megatron.training" in sys.modules:
+        _adapt_trainer()
     _redirect_tensor_methods()
 
 
@@ -138,6 +144,7 @@ _CUDA = _Proxy(
     get_rng_state=lambda *_: torch.get_rng_state(),
     set_rng_state=lambda state, *_: torch.set_rng_state(state),
     manual_seed=torch.default_generator.manual_seed,
+    get_device_properties=lambda *_: types.SimpleNamespace(major=10),  # It needs no CUDA_DEVICE_MAX_CONNECTIONS.
 )
 _TORCH = _Proxy(
     torch,
@@ -162,11 +169,39 @@ def _redirect_tensor_methods() -> None:
     replacements = {"type": type_name, "cuda": lambda self, *_, **__: self, "record_stream": lambda self, _: None}
     for name, replacement in replacements.items():
         setattr(Tensor, name, _for_megatron(getattr(Tensor, name), replacement))
+    torch.nn.Module.cuda = _for_megatron(torch.nn.Module.cuda, replacements["cuda"])  # type: ignore[method-assign]
 
 
 def _for_megatron(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         from_megatron = sys._getframe(1).f_globals.get("torch") is _TORCH
         return (replacement if from_megatron else original)(self, *args, **kwargs)
 
     return method
+
+
+@functools.cache
+def _adapt_trainer() -> None:
+    # It insists on a device, and without one builds no process groups.
+    one_device = _Proxy(_CUDA, is_available=lambda: True, device_count=lambda: 1, set_device=lambda _: None)
+    vars(sys.modules["megatron.training.initialize"])["torch"] = _Proxy(_TORCH, cuda=one_device)
+    vars(sys.modules["megatron.training.training"])["warmup_training_kernels"] = lambda *_, **__: None
+
+    # Its distributed optimizer cannot resume PyTorch's Adam, the only one on a CPU. It asks for a step count before
+    # there is one, and then has all parameters count in one tensor.
+    sharded = sys.modules["megatron.core.optimizer"].DistributedOptimizer
+    save, load = sharded.state_dict, sharded.load_state_dict
+
+    def state_dict(self: Any) -> Any:
+        if not self.optimizer.state and self.init_state_fn is not None:
+            self.init_state_fn(self.optimizer, self.config)
+            for state in self.optimizer.state.values():
+                state["step"] = torch.tensor(0.0)
+        return save(self)
+
+    def load_state_dict(self: Any, stored: Any) -> None:
+        load(self, stored)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    sharded.state_dict, sharded.load_state_dict = state_dict, load_state_dict

@@ -16,6 +16,7 @@ from torch import Tensor
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
+from moe_plugin.megatron import conventions
 from moe_plugin.megatron.dispatcher import DispatcherAdapter
 from moe_plugin.megatron.experts import StackedExperts
 from moe_plugin.megatron.packing import PackingRelay
@@ -34,6 +35,7 @@ class PluginMoELayer(MoELayer):
         options: MoEConfig,
         groups: ProcessGroupCollection | None = None,
         relay: PackingRelay | None = None,
+        check_checkpoints: bool = True,
         pg_collection: ProcessGroupCollection | None = None,
         **kwargs: Any,
     ) -> None:
@@ -56,11 +58,22 @@ class PluginMoELayer(MoELayer):
             # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
             for parameter in self.experts.parameters():
                 vars(parameter)["allreduce"] = False
-        self.options, self.shared_scale = options, options.scales.shared
+        self.options, self.shared_scale, self.check_checkpoints = options, options.scales.shared, check_checkpoints
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
             shared = self._scaled_shared
             self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router.balancer, shared)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Trainers store `metadata` with a checkpoint once this returns, and hand it back here when they load one."""
+        if metadata is not None:
+            mine = conventions.of_options(self.options)
+            if self.check_checkpoints:
+                conventions.check_metadata(metadata, mine)
+            conventions.record(metadata, mine)
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata)
 
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         return self._scaled_shared(hidden_states) if self.transport is None else None

@@ -18,24 +18,53 @@ from moe_plugin.megatron.translate import config_from_megatron
 from moe_plugin.megatron.versions import MOE_SEES_PACKING
 
 
-def install(spec: Any, config: MoEConfig | TransformerConfig, *, pg_collection: Any = None) -> Any:
+def install(
+    spec: Any,
+    config: MoEConfig | TransformerConfig,
+    *,
+    pg_collection: Any = None,
+    check_checkpoints: bool = True,
+    **changes: Any,
+) -> Any:
     """A copy of `spec` with our layer in place of each MoE layer. `spec` itself and dense layers stay as they are.
 
     Args:
         spec: a layer, block or model spec, or any callable that returns one.
         config: our options, or Megatron's own config to keep the job's mathematics (see `config_from_megatron`).
+            For a callable `spec`, that is read at each call, so it may still change until the model is built.
         pg_collection: custom process groups, for Megatron versions that do not hand theirs to a subclass.
+        check_checkpoints: refuse a checkpoint that records another score or merge.
+        **changes: fields of `MoEConfig` that replace those of `config`.
     """
-    if isinstance(config, TransformerConfig):
-        config = config_from_megatron(config)
-    if not isinstance(config, MoEConfig):
+    if not isinstance(config, MoEConfig | TransformerConfig):
         raise ConfigError(f"install needs a MoEConfig or Megatron's TransformerConfig, not {type(config).__name__}.")
-    ours = _rewritten(spec, {"options": config, "groups": pg_collection})
-    if ours is spec and callable(spec) and not isinstance(spec, ModuleSpec | type):
-        return functools.wraps(spec, updated=())(
-            lambda *args, **kwargs: _rewritten(spec(*args, **kwargs), {"options": config, "groups": pg_collection})
-        )
-    return ours
+
+    def rewrite(tree: Any) -> Any:
+        derive = dataclasses.replace if isinstance(config, MoEConfig) else config_from_megatron
+        params = {"options": derive(config, **changes), "groups": pg_collection, "check_checkpoints": check_checkpoints}
+        return _rewritten(tree, params)
+
+    if callable(spec) and not isinstance(spec, ModuleSpec | type) and not _builds_module(spec):
+        return functools.wraps(spec, updated=())(lambda *args, **kwargs: rewrite(spec(*args, **kwargs)))
+    return rewrite(spec)
+
+
+def foreign_parts(spec: Any) -> tuple[str, ...]:
+    """What `install` would have to discard. A callable's result cannot be known before the model is built."""
+    try:
+        _rewritten(spec, {"options": MoEConfig(1, 1, 2, 2)})
+    except _Foreign as error:
+        return (f"spec with its own {error.name}",)
+    return ()
+
+
+class _Foreign(ConfigError):
+    name: str
+
+
+def _builds_module(spec: Any) -> bool:
+    """Newer versions write a module's spec as a `partial` of its class."""
+    return isinstance(spec, functools.partial) and isinstance(spec.func, type)
 
 
 def _rewritten(node: Any, params: dict[str, Any]) -> Any:
@@ -71,9 +100,11 @@ def _ours(module: Any, submodules: Any, params: dict[str, Any], metainfo: dict[s
     custom = module if module not in (MoELayer, PluginMoELayer) else getattr(submodules, "router", TopKRouter)
     if custom is not TopKRouter:
         name = getattr(custom, "__name__", custom)
-        raise ConfigError(
+        error = _Foreign(
             f"The spec has its own {name}, whose behaviour install would discard; start from a stock spec."
         )
+        error.name = str(name)
+        raise error
     # A ModuleSpec of a class is the one form that every version builds.
     return ModuleSpec(PluginMoELayer, params=params, submodules=submodules, metainfo=metainfo)
 

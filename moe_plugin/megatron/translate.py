@@ -9,7 +9,9 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.config import Activation, Balance, BalanceLoss, Bias, MoEConfig, Scope
 from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.versions import PER_TOKEN_WEIGHS_SHARD, trainer_args
 from moe_plugin.merge import Scales
+from moe_plugin.notices import warn_once
 
 SCOPES: dict[str, Scope] = {"aux_loss": "microbatch", "seq_aux_loss": "instance", "global_aux_loss": "online_global"}
 _ACTIVATIONS: dict[tuple[Any, bool], Activation] = {
@@ -27,7 +29,7 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     """The `MoEConfig` that computes what Megatron's stock layer computes under `config`, apart from `changes`.
 
     It keeps the job's score, merge and balance strength. Stock's `global_aux_loss` has 1/DP of Eq. 32's gradient, so
-    its coefficient is divided by the data-parallel size, and Megatron's process groups must exist by then.
+    its coefficient is divided by the data-parallel size. Outside Megatron's own trainer, that takes its process groups.
     """
     if not config.num_moe_experts:
         raise ConfigError("num_moe_experts is not set in Megatron's config, so there is no MoE layer to replace.")
@@ -35,7 +37,7 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     settings |= {
         "activation": activation_of(config) or "swiglu",  # Only stock experts run another one, and they read theirs.
         "merge": Scales(routed=config.moe_router_topk_scaling_factor or 1.0),
-        "z_loss_coeff": config.moe_z_loss_coeff or 0.0,
+        "z_loss_coeff": z_loss_of(config),
         "bias": bias_of(config),
     }
     if "balance" not in changes:
@@ -92,12 +94,41 @@ def stock_losses(config: TransformerConfig) -> dict[str, float]:
 
 
 def balance_of(config: TransformerConfig) -> Balance:
-    losses = stock_losses(config)
-    if "global_aux_loss" in losses:
-        if not parallel_state.model_parallel_is_initialized():
-            raise ConfigError("global_aux_loss converts by the data-parallel size; initialize_model_parallel first.")
-        losses["global_aux_loss"] /= parallel_state.get_data_parallel_world_size()
+    losses = {kind: coeff / weakening(config, kind) for kind, coeff in stock_losses(config).items()}
     if not losses:
         return Balance()
     main, *extra = (BalanceLoss(SCOPES[kind], coeff) for kind, coeff in losses.items())
     return Balance(main.scope, main.coeff, tuple(extra))
+
+
+def z_loss_of(config: TransformerConfig) -> float:
+    return config.moe_z_loss_coeff / weakening(config, "z_loss") if config.moe_z_loss_coeff else 0.0
+
+
+def weakening(config: TransformerConfig, kind: str) -> int:
+    """How many times weaker stock's gradient is than that of the loss's equation."""
+    factor = _data_parallel_size() if kind == "global_aux_loss" else 1
+    if not (PER_TOKEN_WEIGHS_SHARD and config.calculate_per_token_loss):
+        return factor
+    shards = config.tensor_model_parallel_size * config.context_parallel_size
+    if shards * factor > 1:
+        warn_once(
+            f"This Megatron-Core's {kind} is {shards * factor} times weaker under calculate_per_token_loss, and the "
+            "derived coefficient keeps that. A job that passes a padding mask differs; set its coefficient yourself."
+        )
+    if kind == "seq_aux_loss" and trainer_args() is None:
+        warn_once(
+            "Under calculate_per_token_loss, this Megatron-Core also divides seq_aux_loss by the microbatch size, "
+            "which its config does not hold; divide balance.coeff by it to keep the job's strength."
+        )
+    elif kind == "seq_aux_loss":
+        factor = trainer_args().micro_batch_size
+    return factor * shards
+
+
+def _data_parallel_size() -> int:
+    if parallel_state.model_parallel_is_initialized():
+        return parallel_state.get_data_parallel_world_size()
+    if trainer_args() is None:
+        raise ConfigError("global_aux_loss converts by the data-parallel size; initialize_model_parallel first.")
+    return trainer_args().data_parallel_size

@@ -6,17 +6,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import megatron.core
+from megatron.core import package_info
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
+
+from moe_plugin.errors import ConfigError
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
-def option(config: TransformerConfig, name: str) -> Any:
+def option(config: Any, name: str) -> Any:
     """A setting's value, or None in a version that lacks it."""
     return getattr(config, name, None)
 
@@ -29,9 +33,27 @@ def graphed_modules(config: TransformerConfig) -> list[str]:
     return parts.split(",") if isinstance(parts, str) else [getattr(part, "name", part) for part in parts]
 
 
+def graphs_router(config: TransformerConfig) -> bool:
+    """Whether a CUDA graph holds the router. A replayed graph runs none of the Python that counts routes."""
+    return any(part.startswith(("moe", "full")) for part in graphed_modules(config))
+
+
 def has_contiguous_context(config: TransformerConfig) -> bool:
     """Whether a context rank holds one run of a pack, as in `HybridModel` it can, and not part of each document."""
     return type(config).__name__ == "MoELayerConfig" and config.linear_cp_layout == "contiguous"
+
+
+def require_trainer() -> None:
+    if _RELEASE < (0, 21) or importlib.util.find_spec("megatron.training") is None:
+        raise ConfigError(
+            f"This needs the trainer that comes with Megatron-Core 0.21 (Python 3.12), and {megatron.core.__version__} "
+            "is installed; upgrade it, or call moe_plugin.megatron.install in the job's model builder."
+        )
+
+
+def trainer_args() -> Any:
+    """The command line of Megatron's own trainer, if it is the caller. It has the optimizer and checkpoint flags."""
+    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
 def trainer_iteration() -> int | None:
@@ -40,7 +62,7 @@ def trainer_iteration() -> int | None:
     # Versions with a train state still have `curr_iteration`, but leave it at 0.
     if (state := getattr(variables, "_GLOBAL_TRAIN_STATE", None)) is not None:
         return state.iteration
-    return getattr(getattr(variables, "_GLOBAL_ARGS", None), "curr_iteration", None)
+    return option(trainer_args(), "curr_iteration")
 
 
 def trainer_writers() -> tuple[Any, Any]:
@@ -56,8 +78,14 @@ def track_loss(name: str, value: Tensor, layer_number: int, layers: int) -> None
         moe_utils.save_to_aux_losses_tracker(name, value, layer_number, layers)
 
 
-# On a stage without MoE layers, older versions leave no room for multi-token prediction's in the loss tracker.
-TRACKER_COUNTS_MTP = hasattr(moe_utils, "get_moe_metrics_tracker")
+_RELEASE = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
+# Two faults that no signature shows. Under per-token loss, 0.16 weighs the router's losses by one shard's tokens.
+PER_TOKEN_WEIGHS_SHARD = _RELEASE == (0, 16)
+# And its model-space optimizer format misplaces every bucket that follows a padded one. 0.21 is known to be right.
+RESHARDS_BUCKETS = _RELEASE >= (0, 21)
+# On a stage without MoE layers, 0.16 leaves no room for multi-token prediction's in the loss tracker.
+# 0.17 mends that inside a function, so only the number tells.
+TRACKER_COUNTS_MTP = (package_info.MAJOR, package_info.MINOR) >= (0, 17)
 # Before recompute had a module of its own, its block method gave the padding mask to the recomputed layers alone.
 BLOCK_RECOMPUTE_KEEPS_PADDING = importlib.util.find_spec("megatron.core.recompute") is not None
 # Older versions give the packed sequence's boundaries to attention alone.

@@ -1,0 +1,83 @@
+"""The flags of published configurations run at the furthest step that honours them, and give stock's curve."""
+
+import pytest
+
+from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock
+from integration.megatron.models import case
+from integration.ranks import run_ranks
+
+SHARDED = f"--use-distributed-optimizer {RESHARDABLE} --overlap-grad-reduce --overlap-param-gather"
+EXPERTS = "--expert-model-parallel-size 2"
+QWEN3 = "--qk-layernorm --group-query-attention --num-query-groups 1 --moe-router-dtype fp32 --moe-aux-loss-coeff 0.1"
+DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --moe-router-group-topk 2
+--moe-router-score-function sigmoid --moe-router-pre-softmax --moe-router-topk-scaling-factor 2.5
+--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-router-dtype fp32 --moe-layer-freq [0,1]
+--moe-shared-expert-intermediate-size 8 --mtp-num-layers 1 --moe-router-load-balancing-type none"""
+OURS = {"PluginRouter", "DispatcherAdapter", "StackedExperts"}
+ROUTER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
+STOCK = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
+FP32, BF16 = 1e-5, 4 * 2**-7
+# Flags, the parts that they leave us, and how close the curve must be.
+JOBS = {
+    "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3}", OURS, FP32),
+    "deepseek": (f"{EXPERTS} {SHARDED} {DEEPSEEK}", OURS, FP32),
+    "bf16 gradients": (f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --grad-reduce-in-bf16", OURS, BF16),
+    "forced balancing": (f"{EXPERTS} --moe-router-force-load-balancing", OURS, FP32),
+    "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
+    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
+    "a stage with only MTP": (
+        f"{DEEPSEEK} --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Ett|mL",
+        OURS,
+        FP32,
+    ),
+}
+MORE_JOBS = {
+    "per token": (f"{EXPERTS} {QWEN3} --calculate-per-token-loss --moe-z-loss-coeff 0.1", OURS, FP32),
+    "interleaved": ("--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),
+    "evaluation": (f"{EXPERTS} {DEEPSEEK} --eval-iters 1 --eval-interval 2", OURS, FP32),
+    "recompute": (f"{EXPERTS} {DEEPSEEK} --recompute-granularity selective --recompute-modules moe", OURS, FP32),
+    "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
+}  # fmt: skip
+
+
+def against_stock(folder, jobs):
+    gaps = {}
+    for index, (name, (flags, parts, tolerance)) in enumerate(jobs.items()):
+        with case(name):
+            job = f"{flags} --train-iters 5 --save-interval 1"
+            stock(f"{job} --save {folder}/{index} --exit-interval 1")  # We draw initial experts in another way.
+            job += f" --load {folder}/{index}"
+            theirs, mine = stock(job), ours(f"{job} --tensorboard-dir {folder}/{index}/log")
+            assert list(mine.grad_norm) == [2, 3, 4, 5]
+            assert mine.parts == parts
+            gaps[name] = largest_gap(mine, theirs)
+            assert gaps[name] <= tolerance
+    return gaps
+
+
+@pytest.mark.parametrize("jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.slow)], ids=["published", "further"])
+def test_each_job_follows_stock(tmp_path, jobs):
+    print(run_ranks(2, against_stock, tmp_path, jobs))
+
+
+WITH_ENGINE = f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --transformer-impl transformer_engine --moe-grouped-gemm"
+GRAPHS = "--cuda-graph-impl transformer_engine --te-rng-tracker --cuda-graph-warmup-steps 1 --cuda-graph-modules"
+GPU_JOBS = {
+    "fusions": (f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion", OURS, BF16),
+    "precision-aware": (f"{WITH_ENGINE} --use-precision-aware-optimizer --exp-avg-dtype bf16", OURS, BF16),
+    "graphs over attention": (f"{WITH_ENGINE} {GRAPHS} attn", OURS, BF16),
+    "graphs over the router": (
+        f"{WITH_ENGINE} {GRAPHS} attn moe_router moe_preprocess",
+        {"TopKRouter", "MoEAlltoAllTokenDispatcher", "TEGroupedMLP"},
+        BF16,
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GPU_JOBS)
+def test_flags_that_need_a_gpu(tmp_path, name):
+    pytest.importorskip("transformer_engine")
+    flags, parts, tolerance = GPU_JOBS[name]
+    wide = "--hidden-size 128 --ffn-hidden-size 128 --moe-ffn-hidden-size 64 --init-method-std 0.05"
+    run_ranks(2, against_stock, tmp_path, {name: (f"{flags} {wide}", parts, tolerance)}, backend="nccl")

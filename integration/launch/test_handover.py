@@ -1,0 +1,98 @@
+"""A job moves to the plugin in the middle of a run, and back, and its curve goes on."""
+
+import pytest
+
+from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock
+from integration.megatron.models import case
+from integration.ranks import run_ranks
+from moe_plugin import ConfigError
+
+LAYOUT = "--expert-model-parallel-size 2 --pipeline-model-parallel-size 2 --use-distributed-optimizer"
+# Buckets small enough that each buffer has several, with padding between them.
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 300"
+GLOBAL = "--moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 0.1"
+STOCK_PARTS = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
+PARTS = {
+    "route": {"PluginRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"},
+    "compute": {"PluginRouter", "DispatcherAdapter", "StackedExperts"},
+}
+CURVE = 1e-5
+
+
+def there_and_back(folder, job, step):
+    job = f"{job} --train-iters 30 --save-interval 10"
+    straight = stock(f"{job} --save {folder}/straight")
+    moved = ours(
+        f"{job} --load {folder}/straight --ckpt-step 10 --save {folder}/moved --exit-interval 20 --plugin step={step}"
+    )
+    return straight, moved, stock(f"{job} --load {folder}/moved")
+
+
+@pytest.mark.parametrize(("step", "saving"), [("route", ""), ("compute", RESHARDABLE)])
+def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(tmp_path, step, saving):
+    ranks = run_ranks(4, there_and_back, tmp_path, f"{LAYOUT} {OVERLAP} {GLOBAL} {saving}", step)
+    straight, moved, back = ranks[-1]
+    assert (straight.parts, moved.parts, back.parts) == (STOCK_PARTS, PARTS[step], STOCK_PARTS)
+    assert [*moved.loss, *back.loss] == list(range(11, 31))
+    assert straight.loss[30] < straight.loss[1] - 0.1
+    print(largest_gap(moved, straight), largest_gap(back, straight))
+    assert largest_gap(moved, straight) < CURVE and largest_gap(back, straight) < CURVE
+    assert "balance.scope=online_global balance.coeff=0.05 (stock applies 1/2" in ranks[0][1].printed
+
+
+def formats(folder):
+    job = "--expert-model-parallel-size 2 --train-iters 4 --save-interval 2 --moe-aux-loss-coeff 0.1"
+    for name, flags, refusal in [
+        ("buffers", "--use-distributed-optimizer", RESHARDABLE),
+        ("legacy", "--ckpt-format torch", "torch_dist"),
+    ]:
+        with case(name):
+            straight = stock(f"{job} {flags} --save {folder}/{name}")
+            resume = f"{job} {flags} --load {folder}/{name} --ckpt-step 2"
+            # The flag on the new job does not change what the old one saved.
+            for extra in ("", RESHARDABLE):
+                with pytest.raises(ConfigError, match=refusal):
+                    ours(f"{resume} {extra} --plugin moe.experts=torch")
+            moved = ours(resume)
+            assert "SequentialMLP" in moved.parts and "DispatcherAdapter" in moved.parts
+            assert largest_gap(moved, straight) < CURVE
+    weights_only = ours(f"{job} --use-distributed-optimizer {RESHARDABLE} --load {folder}/buffers --finetune")
+    assert "StackedExperts" in weights_only.parts
+
+    with case("Adam without the distributed optimizer"):
+        straight = stock(f"{job} --train-iters 6 --save {folder}/plain")
+        moved = ours(
+            f"{job} --train-iters 6 --load {folder}/plain --ckpt-step 2 --save {folder}/ours --exit-interval 4"
+        )
+        back = stock(f"{job} --train-iters 6 --load {folder}/ours")
+        assert "StackedExperts" in moved.parts
+        assert largest_gap(moved, straight) < CURVE and largest_gap(back, straight) < CURVE
+
+
+def test_a_format_that_cannot_carry_over_is_refused_or_keeps_stocks_experts(tmp_path):
+    run_ranks(2, formats, tmp_path)
+
+
+def conventions(folder):
+    # The first stage, whose rank writes the checkpoint's metadata, has no MoE layer.
+    job = "--pipeline-model-parallel-size 2 --moe-layer-freq [0,1] --train-iters 2 --save-interval 1"
+    stock(f"{job} --save {folder}/stock")
+    resume = f"{job} --load {folder}/stock --ckpt-step 1"
+    with pytest.raises(ConfigError, match=r"trained with routed_scale=1.0 and this job has routed_scale=2.0"):
+        ours(f"{resume} --plugin moe.merge=olmo")
+    changed = ours(f"{resume} --save {folder}/olmo --plugin moe.merge=olmo moe.bias.rate=0.01 check_checkpoint=false")
+    assert list(changed.grad_norm) == [2]
+
+    resume = f"{job} --load {folder}/olmo --plugin dry_run=true"
+    ours(f"{resume} moe.merge=olmo moe.bias.rate=0.01")
+    for settings, difference in [
+        ("", "routed_scale=2.0, biased=True"),
+        ("step=watch", "routed_scale=2.0, biased=True"),
+        ("moe.merge=olmo moe.bias.rate=0.01 moe.score=sigmoid", "score=topk_softmax and"),
+    ]:
+        with pytest.raises(ConfigError, match=f"trained with {difference}"):
+            ours(f"{resume} {settings}")
+
+
+def test_a_checkpoint_of_another_score_or_merge_is_refused_on_every_rank(tmp_path):
+    run_ranks(2, conventions, tmp_path)

@@ -1,0 +1,124 @@
+"""A job of Megatron's own trainer: its flags, its checkpoint and its spec → what we take over.
+
+This needs Megatron-Core 0.21, and no process group: every rank comes to the same answer, or stops, before training.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.training import checkpointing
+from megatron.training.argument_utils import checkpoint_config_from_args
+from megatron.training.models import gpt
+
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron import conventions
+from moe_plugin.megatron.adoption import Adoption, Step, adopt
+from moe_plugin.megatron.conventions import Conventions
+from moe_plugin.megatron.spec import install
+from moe_plugin.megatron.support import RESHARDABLE_FLAG
+from moe_plugin.megatron.versions import accepts, option
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The checkpoint that the job will load."""
+
+    conventions: Conventions | None = None  # None without a checkpoint, or if it does not say
+    tied_optimizer: bool = False  # Optimizer state will be loaded, and only fits the experts that saved it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    adoption: Adoption
+    conventions: Conventions
+    saved: Saved
+
+    def installed(self, spec: Any) -> Any:
+        options = self.adoption.options
+        return spec if options is None else install(spec, options, check_checkpoints=False)
+
+    def gpt_spec(self, model: gpt.GPTModelConfig, stock: Any, vp_stage: int | None) -> Any:
+        """One chunk's spec, from the job's `stock` one or else Megatron's default. Megatron reuses it for MTP."""
+        if stock is None:
+            stock = gpt.default_layer_spec(model, vp_stage)
+        elif not isinstance(stock, ModuleSpec) and callable(stock):
+            stock = stock(model, vp_stage=vp_stage) if accepts(stock, "vp_stage") else stock(model)
+        if isinstance(model.mtp_layer_spec, _EmptyStage | None):
+            # Without a decoder layer to copy, Megatron would build MTP's from a stock spec.
+            empty = getattr(stock, "layer_specs", None) == []
+            model.mtp_layer_spec = _EmptyStage(self.installed, vp_stage) if empty else None
+        if self.add_recorders not in model.pre_wrap_hooks:
+            model.pre_wrap_hooks.append(self.add_recorders)
+        return self.installed(stock)
+
+    def add_recorders(self, chunks: list[Any]) -> list[Any]:
+        for chunk in chunks:
+            chunk.moe_plugin_recorder = conventions.Recorder(self.conventions)
+        return chunks
+
+
+class _EmptyStage:
+    def __init__(self, installed: Callable[[Any], Any], vp_stage: int | None) -> None:
+        self.installed, self.vp_stage = installed, vp_stage
+
+    def __call__(self, model: gpt.GPTModelConfig) -> Any:
+        return self.installed(gpt._te_or_local_layer_spec(model, self.vp_stage))
+
+
+def plan_job(
+    args: Any,
+    config: TransformerConfig,
+    changes: Mapping[str, Any] | None = None,
+    step: Step = "auto",
+    *,
+    check_checkpoint: bool = True,
+    against_router: tuple[str, ...] = (),
+) -> Job:
+    saved = _saved(args)
+    tied = f"checkpoint to load, whose optimizer state fits its own experts unless saved with {RESHARDABLE_FLAG}"
+    stacked = saved.conventions is not None and saved.conventions.stacked_experts
+    if saved.tied_optimizer and stacked:
+        raise ConfigError(f"The trainer cannot take the {tied}; save it so, or give --no-load-optim.")
+    adoption = adopt(
+        config,
+        changes,
+        step,
+        max_tokens=_max_tokens(args, config),
+        against_router=against_router,
+        against_experts=[tied] * saved.tied_optimizer,
+    )
+    mine = conventions.of_stock(config) if adoption.options is None else conventions.of_options(adoption.options)
+    if check_checkpoint and saved.conventions:
+        conventions.check(saved.conventions, mine, "check_checkpoint=false")
+    return Job(adoption, mine, saved)
+
+
+def _saved(args: Any) -> Saved:
+    policy = checkpoint_config_from_args(args)
+    folder, pretrained = checkpointing.resolve_checkpoint_load_dir(policy)
+    if folder is None or args.moe_use_upcycling:
+        return Saved()
+    if policy.non_persistent_ckpt_type == "local":  # Only the running trainer can look into those.
+        policy = dataclasses.replace(policy, non_persistent_ckpt_type=None)
+    state, _, release, kind = checkpointing._load_base_checkpoint(folder, args, rank0=True, checkpoint=policy)
+    if state is None:
+        return Saved()
+    metadata, theirs = dist_checkpointing.load_content_metadata(preloaded_state_dict=state) or {}, state.get("args")
+    was = conventions.recorded(metadata) or (conventions.of_stock(theirs) if option(theirs, "num_experts") else None)
+    weights_only = release or pretrained or policy.finetune or not policy.load_optim or option(theirs, "no_save_optim")
+    tied = kind != checkpointing.CheckpointType.GLOBAL or conventions.ties_optimizer(metadata)
+    return Saved(was, tied and not weights_only)
+
+
+def _max_tokens(args: Any, config: TransformerConfig) -> int | None:
+    """The most tokens that a rank's router sees in one forward, if the flags bound them."""
+    if config.sequence_packing_scheduler is not None:
+        return None
+    sequences = max(args.micro_batch_size, option(args, "eval_micro_batch_size") or 0)
+    shards = config.context_parallel_size * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    return sequences * math.ceil(config.max_seq_length_per_sample / shards)

@@ -1,0 +1,63 @@
+"""Specs for the `--spec` flag of Megatron's own scripts. Each takes the furthest step that the job's flags allow.
+
+    pretrain_gpt.py ... --spec moe_plugin.megatron.specs gpt
+    pretrain_hybrid.py ... --spec moe_plugin.megatron.specs hybrid
+
+For other options, name a module of yours that holds `spec = gpt_with(dispatcher="alltoall")`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from moe_plugin.megatron.adoption import Step
+from moe_plugin.megatron.mapping import describe
+from moe_plugin.megatron.versions import require_trainer, trainer_args
+
+if TYPE_CHECKING:
+    from moe_plugin.megatron.job import Job
+
+__all__ = ["gpt_with", "hybrid_with"]
+
+
+def gpt_with(
+    stock: Any = None, *, step: Step = "auto", check_checkpoint: bool = True, **changes: Any
+) -> Callable[..., Any]:
+    """A spec for `GPTModel`, from your own `stock` spec or else Megatron's. `changes` are fields of `MoEConfig`."""
+    require_trainer()
+    job = functools.cache(lambda: _planned(changes, step, check_checkpoint))
+    return lambda model, vp_stage=None: job().gpt_spec(model, stock, vp_stage)
+
+
+def hybrid_with(
+    stock: ModuleSpec | None = None, *, step: Step = "auto", check_checkpoint: bool = True, **changes: Any
+) -> ModuleSpec:
+    """The same for `HybridModel`. Its spec cannot be a function, so call this once the trainer has read its flags."""
+    require_trainer()
+    from megatron.core.models.hybrid import hybrid_layer_specs as defaults
+
+    if stock is None:
+        wide = getattr(trainer_args(), "wide_residual_num_streams", None)
+        stock = defaults.wide_residual_hybrid_stack_spec if wide else defaults.hybrid_stack_spec
+    return _planned(changes, step, check_checkpoint).installed(stock)
+
+
+def __getattr__(name: str) -> Any:
+    """`--spec` looks a name up after the flags have been read, which an import may precede."""
+    if name not in ("gpt", "hybrid"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, gpt_with() if name == "gpt" else hybrid_with())
+
+
+def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> "Job":
+    from megatron.training import get_args, print_rank_0
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    from moe_plugin.megatron.job import plan_job
+
+    config = core_transformer_config_from_args(get_args())
+    job = plan_job(get_args(), config, changes, step, check_checkpoint=check_checkpoint)
+    print_rank_0(describe(job.adoption, config))
+    return job

@@ -1,0 +1,126 @@
+"""Reads the job's flags with Megatron's parser, decides what we take over, and calls Megatron's `pretrain`."""
+
+import argparse
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.datasets import utils as dataset_utils
+from megatron.core.enums import ModelType
+from megatron.training import argument_utils, inprocess_restart, pretrain, print_rank_0
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import set_run_config
+
+from moe_plugin import ConfigError
+from moe_plugin.megatron import run_on_cpu
+from moe_plugin.megatron.job import Job, plan_job
+from moe_plugin.megatron.mapping import describe
+from moe_plugin.megatron.spec import foreign_parts
+from moe_plugin_recipes.launch import forward
+from moe_plugin_recipes.launch.alarm import RoutingAlarm, monitor_folder
+from moe_plugin_recipes.launch.settings import Settings, add_flags
+
+# Defaults of Megatron's that need a GPU. A flag that the job gives still wins.
+_ON_CPU = {
+    "distributed_backend": "gloo",
+    "transformer_impl": "local",
+    "apply_rope_fusion": False,
+    "gradient_accumulation_fusion": False,
+    "masked_softmax_fusion": False,
+    "no_persist_layer_norm": True,
+}
+
+
+def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
+    logging.getLogger("megatron").setLevel(logging.NOTSET)  # The job's log is Megatron's, as it was.
+    if not torch.cuda.is_available():
+        run_on_cpu()
+    sys.argv = ["moe-plugin launch", *flags]  # Megatron's parser reads nothing else.
+    args = parse_and_validate_args(_with_our_flags, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+    if args.hybrid_layer_pattern is not None:
+        raise ConfigError(
+            "--hybrid-layer-pattern needs pretrain_hybrid.py; run that with --spec moe_plugin.megatron.specs hybrid."
+        )
+    if args.spec and args.spec[0] == "moe_plugin.megatron.specs":
+        raise ConfigError("The launcher installs our layer itself; drop --spec.")
+    run = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=argument_utils.gpt_data_config_from_args(args))
+    config = run.model.transformer
+    job = plan_job(
+        args,
+        config,
+        settings.moe,
+        settings.step,
+        check_checkpoint=settings.check_checkpoint,
+        against_router=foreign_parts(run.model.transformer_layer_spec),
+    )
+    _require_one_pass(job, args)
+    folder, monitor = monitor_folder(settings.monitor, args, config, job.adoption.options is None)
+    print_rank_0(describe(job.adoption, config, monitor=monitor))
+    if not torch.cuda.is_available():
+        print_rank_0("There is no GPU, so Megatron runs on the CPU over gloo, without its fused kernels.")
+    if settings.dry_run:
+        return
+    if job.conventions.biased and job.saved.conventions and not job.saved.conventions.biased:
+        print_rank_0("The checkpoint has no selection bias, so it starts at zero, and missing keys are only logged.")
+        run.checkpoint.dist_ckpt_strictness = "log_unexpected"
+    set_run_config(run)
+    _use_compiled_helpers()
+    train, store = pretrain, None
+    if args.inprocess_restart:
+        train, store = inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
+    elif args.world_size == 1 and "MASTER_ADDR" not in os.environ:
+        store = dist.HashStore()  # Without torchrun.
+    alarm = [RoutingAlarm(folder, settings.monitor)] if folder else []
+    train(
+        run,
+        forward.datasets,
+        ModelType.encoder_or_decoder,
+        forward.ForwardStep(),
+        get_embedding_ranks=forward.embedding_ranks,
+        store=store,
+        callbacks=[_Install(job, run.model), *alarm, *callbacks],
+    )
+
+
+def _with_our_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    if not torch.cuda.is_available():
+        parser.set_defaults(**_ON_CPU)
+    return add_flags(parser)
+
+
+def _require_one_pass(job: Job, args: Any) -> None:
+    losses = job.adoption.options.balance.losses if job.adoption.options else ()
+    one_microbatch = args.global_batch_size == args.micro_batch_size * args.data_parallel_size
+    if any(loss.scope == "exact_global" for loss in losses) and (args.step_batch_size_schedule or not one_microbatch):
+        raise ConfigError(
+            "balance.scope=exact_global needs a routing prepass over a step's microbatches, for which Megatron's "
+            "trainer has no place; choose online_global, or train with moe-plugin train."
+        )
+
+
+def _use_compiled_helpers() -> None:
+    """The trainer runs `make` for its dataset helpers. The wheel has them compiled, and no Makefile, so that fails."""
+    compiled = importlib.util.find_spec("megatron.core.datasets.helpers_cpp")
+    if compiled and not Path(dataset_utils.__file__).with_name("Makefile").exists():
+        dataset_utils.compile_helpers = lambda: None
+
+
+class _Install(Callback):
+    """The model's config holds our spec only while the model is built, so checkpoints describe the stock job."""
+
+    def __init__(self, job: Job, model: Any) -> None:
+        self.job, self.model = job, model
+        self.stock = model.transformer_layer_spec, model.mtp_layer_spec
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self.model.transformer_layer_spec = lambda model, vp_stage: self.job.gpt_spec(model, self.stock[0], vp_stage)
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        self.model.transformer_layer_spec, self.model.mtp_layer_spec = self.stock
