@@ -1,11 +1,11 @@
 """Documents from text and JSONL files, in pieces of bounded size."""
 
-import bz2
-import gzip
+import importlib
 import io
 import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,7 +18,8 @@ from moe_plugin_recipes.data.sources import Source
 PIECE = 2**17  # Characters. Tokenizers need about a hundred times their input in memory.
 MAX_LINE = 2**27  # Characters of one JSONL record, which must be parsed whole.
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}  # modules with an `open`
 _JSONL = (".jsonl", ".ndjson", ".json")  # Megatron's own examples and C4 call their JSONL .json.
 # Where a cut changes no token: at the last lone space between words or, in text without one, the last line break.
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=\n)", re.DOTALL))
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
 
 def layout(file: Path) -> Layout:
     name = Path(file.name.lower())
-    if name.suffix in _OPENERS:
+    if name.suffix in _CODECS:
         return Layout(name.suffix, Path(name.stem).suffix in _JSONL)
     return Layout(None, name.suffix in _JSONL)
 
@@ -42,9 +43,10 @@ def read_pieces(source: Source, text_key: str, advance: Callable[[int], object])
     """The source's text in order, with a None after each document. `advance` is told of the bytes read from disk."""
     for file in source.texts:
         compression, is_jsonl = layout(file)
+        codec = importlib.import_module(_CODECS[compression]) if compression else None
         try:
             with io.BufferedReader(_MeteredFile(file, advance), PIECE) as raw:
-                binary = _OPENERS[compression](raw) if compression else raw
+                binary = codec.open(raw) if codec else raw
                 # Undecodable bytes pass as surrogates so that `_check` can name their line. They get no further.
                 with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
                     if is_jsonl:
@@ -52,7 +54,7 @@ def read_pieces(source: Source, text_key: str, advance: Callable[[int], object])
                             yield from _document(record[at : at + PIECE] for at in range(0, len(record), PIECE))
                     else:
                         yield from _document(_blocks(source, file, stream))
-        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        except (OSError, EOFError, lzma.LZMAError, zlib.error, getattr(codec, "ZstdError", OSError)) as error:
             fix = "Check that it is readable, complete and in the format that its name says."
             raise source.refusal(f"cannot read {file} ({error}). {fix}") from error
 
@@ -121,7 +123,7 @@ def _check(source: Source, file: Path, first_line: int, text: str) -> None:
     # NUL is valid UTF-8, but marks a binary file or UTF-16.
     if faults := [at for at in (text.find("\0"), _first_surrogate(text)) if at >= 0]:
         line = first_line + text.count("\n", 0, min(faults))
-        fix = "Save it as UTF-8 text or JSONL (plain, .gz, .bz2 or .xz), or leave it out with a pattern such as '*.txt'"
+        fix = "Save it as UTF-8 text or JSONL (plain, .gz, .bz2, .xz or .zst), or leave it out with a pattern"
         cause = " (it has a NUL byte)" if text[min(faults)] == "\0" else ""
         raise source.refusal(f"{file} line {line} is not UTF-8 text{cause}. {fix}.")
 

@@ -1,13 +1,16 @@
 import bz2
 import gzip
+import importlib
 import json
 import lzma
+import sys
 from pathlib import Path
 
 import pytest
 
 from moe_plugin_recipes.data.text import PIECE
 
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 TEXT = "naïve 語\n\nline\u2028three\n"
 JSONL = '{"text": "naïve 語\\n", "id": 1}\n{"text": ""}\n{"id": 2, "text": "a\u2028b \\ud83d\\ude00"}\n'
 SAVED = {
@@ -18,6 +21,7 @@ SAVED = {
     "gzip members": (".GZ", lambda text: gzip.compress(text.encode()[:3]) + gzip.compress(text.encode()[3:])),
     "bzip2": (".bz2", lambda text: bz2.compress(text.encode())),
     "xz": (".xz", lambda text: lzma.compress(text.encode())),
+    "zstd frames": (".zst", lambda text: zstd.compress(text.encode()[:3]) + zstd.compress(text.encode()[3:])),
 }
 
 
@@ -88,3 +92,9 @@ def test_text_key_without_jsonl_is_reported(corpus, prose, caplog):
     Path("a.csv").write_text(prose(100))
     corpus("a.csv", text_key="body")
     assert "data.text_key='body' has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("content", [zstd.compress(JSONL.encode())[:-4], JSONL.encode()], ids=["cut", "misnamed"])
+def test_broken_zstd_file_is_named(refused, content):
+    Path("a.jsonl.zst").write_bytes(content)
+    assert "cannot read a.jsonl.zst" in refused("a.jsonl.zst")
