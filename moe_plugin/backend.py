@@ -12,15 +12,21 @@ from moe_plugin_kernels import Backend
 def expert_backend(config: MoEConfig, x: Tensor) -> Backend:
     if config.experts == "torch":
         return "torch"
-    obstacle = _obstacle(x)
     if config.experts == "triton":
-        if obstacle and not _interpreting():
+        if (obstacle := _obstacle(x)) and not _interpreting():
             raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
         return "triton"
+    backend, reason = choose_experts(config, x)
+    log_once(f"experts=auto takes {backend}: {reason}.")
+    return backend
+
+
+def choose_experts(config: MoEConfig, x: Tensor) -> tuple[Backend, str]:
+    """What `auto` takes, and why."""
     if config.activation != "swiglu":
-        obstacle = f"the Triton kernels compute swiglu, not {config.activation}"
-    log_once(f"experts=auto takes torch: {obstacle}." if obstacle else "experts=auto takes triton.")
-    return "torch" if obstacle else "triton"
+        return "torch", f"the Triton kernels compute swiglu, not {config.activation}"
+    obstacle = _obstacle(x)
+    return ("torch", obstacle) if obstacle else ("triton", "the GPU is Ampere or newer")
 
 
 def row_backend(config: MoEConfig, x: Tensor) -> Backend:

@@ -18,6 +18,7 @@ from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.bench import add_bench
 from moe_plugin_recipes.convert import add_convert
 from moe_plugin_recipes.data import open_corpus
+from moe_plugin_recipes.doctor import add_doctor
 from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
@@ -66,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add_import(train)
     train.set_defaults(run=_train)
     add_launch(commands)
+    add_doctor(commands)
     add_convert(commands)
     add_bench(commands)
     add_report(commands)

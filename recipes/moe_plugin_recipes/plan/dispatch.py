@@ -15,7 +15,7 @@ WEIGHT_BYTES = 4
 
 
 @dataclass(frozen=True)
-class _Setup(DispatchSetup):
+class PlannedSetup(DispatchSetup):
     ranks: int = 1  # There is no process group to ask.
 
 
@@ -42,7 +42,7 @@ class Dispatch:
             fair, local = moe.capacity.order == "fair", moe.num_experts // self.ranks
             budget = Budget(moe.capacity.factor, moe.top_k * self.max_tokens, self.ranks, local, fair)
             self.budget = registry.capacity_policies[moe.capacity.policy](budget).rows
-        self.setup = _Setup(None, moe.num_experts, moe.top_k, self.max_tokens, self.budget, "torch", self.ranks)
+        self.setup = PlannedSetup(None, moe.num_experts, moe.top_k, self.max_tokens, self.budget, "torch", self.ranks)
         self.balanced_rows = min(self.top_k * self.tokens, self.budget or self.top_k * self.tokens)
         self.remote_peers = _remote_peers(job)
 
