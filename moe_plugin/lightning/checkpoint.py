@@ -17,6 +17,7 @@ from moe_plugin.groups import failing_together, gathered_objects, world_group
 from moe_plugin.lightning import storage
 from moe_plugin.lightning.optimizer import OptimizerAdapter
 from moe_plugin.lightning.shards import write_shards
+from moe_plugin.megatron import conventions
 from moe_plugin.megatron.optimizer_state import METADATA, OptimizerShards, parts_of
 
 FORMAT_VERSION = 1
@@ -35,8 +36,9 @@ def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optim
     state = state | {"moe_plugin": {"version": FORMAT_VERSION, "optimizer": optimizer and _summary(optimizer)}}
     if optimizer is not None:
         shards["optimizer"] = OptimizerShards(optimizer.inner, shards, optimizer.updates, loading=False).shards
+    metadata = METADATA | conventions.metadata_of(chunks)
     with storage.staged(folder) as draft:
-        write_shards(shards, draft, folder)
+        write_shards(shards, draft, folder, metadata)
         with storage.writing(folder):
             if dist.get_rank() == 0:
                 with open(draft / TRAINER_FILE, "wb") as file:
@@ -97,6 +99,8 @@ def load(
             f"{str(folder)!r} is not a Megatron distributed checkpoint; give the folder with metadata.json."
         )
     shards = _fitted(model_shards(chunks), folder, chunks)
+    with failing_together(ConfigError):
+        conventions.check_model(chunks, dist_checkpointing.load_content_metadata(str(folder)) or {})
     state = None
     if optimizer is not None and saved is not None:
         for key in ("optimizer", "use_distributed_optimizer", "fp16", "bf16"):

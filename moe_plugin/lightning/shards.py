@@ -16,14 +16,13 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 from typing_extensions import override
 
 from moe_plugin.lightning.storage import os_error_behind, writing
-from moe_plugin.megatron.optimizer_state import METADATA
 
 
-def write_shards(shards: dict[str, Any], draft: Path, folder: Path) -> None:
+def write_shards(shards: dict[str, Any], draft: Path, folder: Path, metadata: dict[str, Any]) -> None:
     """Collective. Messages name the `folder` that `draft` is to become."""
     checked = _Checked("torch_dist", 1)
     with writing(folder):
-        dist_checkpointing.save(shards, str(draft), checked, async_sharded_save=True, content_metadata=METADATA)
+        dist_checkpointing.save(shards, str(draft), checked, async_sharded_save=True, content_metadata=metadata)
     by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(checked.shards, checked.keep_only_main_replica)
     planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     with writing(folder):

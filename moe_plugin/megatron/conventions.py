@@ -7,12 +7,14 @@ Version 1 is a mapping of `version` and the fields of `Conventions`.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
+from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.megatron.support import RESHARDABLE_FLAG, STOCK_EXPERTS
 from moe_plugin.megatron.versions import option, trainer_args
 from moe_plugin.notices import warn_once
@@ -109,6 +111,26 @@ def check_metadata(metadata: dict[str, Any], mine: Conventions) -> None:
     if args is not None and not (args.finetune or args.no_load_optim or args.pretrained_checkpoint):
         raise ConfigError(problem)
     warn_once(problem)
+
+
+def metadata_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:
+    """Collective. The record for a trainer that writes content metadata of its own; empty for a stock model."""
+    metadata: dict[str, Any] = {}
+    for found in gathered_objects([of_options(layer.options) for layer in _layers(chunks)[:1]], world_group()):
+        if found:
+            record(metadata, found[0])
+    return metadata
+
+
+def check_model(chunks: Sequence[nn.Module], metadata: dict[str, Any]) -> None:
+    """For such a trainer. Its callbacks can add a bias, so it has to look for a lost one itself."""
+    for layer in _layers(chunks):
+        if layer.check_checkpoints and (saved := recorded(metadata)):
+            check(saved, dataclasses.replace(of_options(layer.options), biased=True), "check_checkpoints=False")
+
+
+def _layers(chunks: Sequence[nn.Module]) -> list[Any]:
+    return [module for chunk in chunks for module in chunk.modules() if hasattr(module, "check_checkpoints")]
 
 
 class Recorder(nn.Module):
