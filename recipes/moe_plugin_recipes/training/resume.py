@@ -57,9 +57,9 @@ def candidates(recipe: Recipe, folder: RunFolder) -> list[Path]:
             return [folder.path]
         if is_import(folder.path) and key == "init_from":
             return [folder.path]
-        if (folder.path / "config.json").is_file():
-            raise ConfigError(f"train.{key}={name!r} is a Hugging Face model; run moe-plugin convert import on it.")
         if not folder.checkpoint_steps():
+            if (folder.path / "config.json").is_file():
+                raise ConfigError(f"train.{key}={name!r} is a Hugging Face model; run moe-plugin convert import on it.")
             raise ConfigError(
                 f"train.{key}={name!r} holds no checkpoint; give a run folder or a folder under its checkpoints/."
             )
