@@ -6,7 +6,7 @@ RECIPE ?= olmo-tiny
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15
 
-.PHONY: train bench alarm-rates test test-all lint
+.PHONY: train bench alarm-rates kills test test-all lint
 
 train: $(VENV)/.installed
 	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
@@ -16,6 +16,9 @@ bench: $(VENV)/.installed
 
 alarm-rates: $(VENV)/.installed
 	$(BIN)/python -m integration.diagnostics.alarm_rates
+
+kills: $(VENV)/.installed
+	$(PYTEST) integration/recipes/test_kills.py::test_a_killed_run_resumes_to_the_bit
 
 test: $(VENV)/.installed
 	$(PYTEST) -m "not slow" $(TESTS)
