@@ -1,7 +1,7 @@
 """Trains a recipe for two steps on this rank, and measures the second."""
 
 import gc
-import itertools
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
-from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from integration.recipes.runs import as_torchrun
 from moe_plugin.lightning import MegatronStrategy
@@ -19,36 +20,75 @@ from moe_plugin_recipes.training.model import gpt_module
 
 
 class Counters(TorchDispatchMode):
-    """The bytes that this rank's collectives send to the others of its expert group, and its products' FLOPs."""
+    """The bytes that this rank's tensors hold, those that it sends to its expert group, and its products' FLOPs."""
 
-    sent = flops = 0
+    held = peak = sent = flops = 0
+
+    def __init__(self):
+        super().__init__()
+        self.storages = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+        name = func.overloadpacket.__name__
+        if name in ("mm", "addmm", "addmm_"):
             self.flops += 2 * args[-2].numel() * args[-1].shape[1]
-        if func.namespace == "c10d":
-            group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-            if group.group_name == parallel_state.get_expert_model_parallel_group().group_name:
-                name, (filled, given) = func.overloadpacket.__name__, args[:2]
-                if name == "alltoall_base_":
-                    self.sent += given.nbytes - given[: args[4][group.rank()]].nbytes
-                elif name in ("_allgather_base_", "_reduce_scatter_base_"):
-                    self.sent += abs(filled.nbytes - given.nbytes)
-        return func(*args, **kwargs or {})
+        if func.namespace == "c10d" and name not in ("send", "recv_"):
+            return self.collective(func, name, args)
+        result = func(*args, **kwargs or {})
+        for storage in (
+            tensor.untyped_storage() for tensor in tensors(result) if not (tensor.is_meta or tensor.is_sparse)
+        ):
+            if storage not in self.storages:
+                self.storages[storage] = weakref.finalize(storage, self.change, -storage.nbytes())
+                self.change(storage.nbytes())
+        return result
+
+    def change(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+    def collective(self, func, name, args):
+        group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+        if group.group_name == parallel_state.get_expert_model_parallel_group().group_name:
+            filled, given = args[:2]
+            if name == "alltoall_base_":
+                self.sent += given.nbytes - given[: args[4][group.rank()]].nbytes
+            elif name in ("_allgather_base_", "_reduce_scatter_base_"):
+                self.sent += abs(filled.nbytes - given.nbytes)
+        # Gloo's threads let go of a tensor whenever they are next scheduled, so they get copies.
+        copies = tree_map_only(torch.Tensor, torch.clone, args)
+        result = func(*copies)
+        (result[-1] if isinstance(result, tuple) else result).wait()
+        for tensor, copy in zip(tensors(args[0]), tensors(copies[0]), strict=True):
+            tensor.data.copy_(copy)
+        return result
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class Meters(Callback):
-    """Bytes are counted in the first step, since counting them changes what is allocated."""
+    """Counts from the model's birth. `step` has the figures of the last step."""
 
     def __init__(self):
         self.counters = Counters()
-        self.meters = [self.counters, record_function("measured")]
 
-    def on_train_batch_start(self, *_):
-        self.meters[0].__enter__()
+    def setup(self, *_, **__):
+        self.counters.__enter__()
+
+    def on_train_batch_start(self, _, module, *__):
+        counters = self.counters
+        for chunk in module.chunks:
+            chunk.set_input_tensor(None)  # Megatron keeps a stage's last input until its next.
+        gc.collect()
+        counters.sent, counters.flops, counters.peak, self.rest = 0, 0, counters.held, counters.held
 
     def on_train_batch_end(self, *_):
-        self.meters.pop(0).__exit__(None, None, None)
+        self.step = {name: getattr(self.counters, name) for name in ("sent", "flops", "peak")} | {"rest": self.rest}
+
+    def on_fit_end(self, *_):
+        self.counters.__exit__(None, None, None)
 
 
 def measure(overrides, name="olmo-tiny"):
@@ -73,21 +113,6 @@ def measure(overrides, name="olmo-tiny"):
             tokens = torch.randint(vocabulary, shape, generator=generator)
             yield {"tokens": tokens[:, :-1], "labels": tokens[:, 1:]}
 
-    gc.collect()  # An earlier model must not be released inside this trace.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        trainer.fit(module, batches())
-    events = trace.profiler.kineto_results.events()
-    step = next(event for event in events if event.name() == "measured")
-    return {
-        "stage": parallel_state.get_pipeline_model_parallel_rank(),
-        "parameters": sum(parameter.numel() for parameter in module.parameters()),
-        "sent": meters.counters.sent,
-        "flops": meters.counters.flops,
-    } | _memory([event for event in events if event.name() == "[memory]"], step)
-
-
-def _memory(changes, step):
-    changes.sort(key=lambda event: event.start_ns())
-    levels = list(zip(changes, itertools.accumulate(event.nbytes() for event in changes), strict=True))
-    during = [level for event, level in levels if step.start_ns() <= event.start_ns() <= step.end_ns()]
-    return {"rest": during[0], "peak": max(during)}
+    trainer.fit(module, batches())
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    return meters.step | {"stage": stage, "parameters": sum(parameter.numel() for parameter in module.parameters())}

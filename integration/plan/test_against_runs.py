@@ -20,13 +20,27 @@ CASES = {
     "parallel.distributed_optimizer=true moe.capacity.policy=rank",
     "pipeline": "parallel.pipeline=2 train.global_batch=6 model.dense_layers=1 model.tie_embeddings=true",
 }
+FURTHER_CASES = {
+    "bf16": "parallel.devices=1 train.global_batch=4 train.precision=bf16 model.recompute=moe data.vocab_size=4096",
+    "selective": "parallel.devices=1 train.global_batch=4 model.recompute=selective moe.activation=geglu",
+    "wide heads": "parallel.devices=1 train.global_batch=4 model.head_dim=32 model.qkv_bias=true moe.score=sigmoid",
+    "tensor": "parallel.tensor=2 train.global_batch=4",
+    "expert tensor": "parallel.tensor=2 parallel.expert_tensor=2 train.global_batch=4 train.precision=bf16",
+    "interleaved": "parallel.pipeline=2 parallel.virtual_pipeline=2 model.layers=4 train.global_batch=8",
+    "alltoall": "parallel.expert=2 train.global_batch=4 moe.dispatcher=alltoall",
+    "rowwise": "parallel.expert=2 train.global_batch=4 moe.dispatcher=rowwise moe.capacity.policy=rank",
+}
 DROPPING = "parallel.expert=2 train.global_batch=4 moe.capacity.policy=expert moe.capacity.order=fair monitor.every=1"
+
+
+def overrides(name):
+    return (COMMON + (CASES | FURTHER_CASES)[name]).split()
 
 
 def measure_case(name):
     from integration.plan.measure import measure  # The ranks have already imported Megatron and Lightning.
 
-    return measure((COMMON + CASES[name]).split())
+    return measure(overrides(name))
 
 
 def measure_and_train(folder):
@@ -35,23 +49,30 @@ def measure_and_train(folder):
     return measured
 
 
-def check_forecast(name, ranks):
-    plan = forecast(load_job("olmo-tiny", (COMMON + CASES[name]).split()))
+def check_forecast(name, ranks, tolerance=0.05):
+    plan = forecast(load_job("olmo-tiny", overrides(name)))
     for rank in ranks:
         stage = plan["memory"][rank["stage"]]
         assert stage["parameters"] == rank["parameters"], name
-        state = stage["weights"] + stage["gradients"] + stage["optimizer"]
-        # The profiler misses what Gloo's own threads release, so with several ranks it may only read too high.
-        least = 0.95 if len(ranks) == 1 else 0
-        assert least < state / rank["rest"] < 1.05 and least < stage["total"] / rank["peak"] < 1.05, name
+        state = stage["weights"] + stage["gradients"] + stage["optimizer"] + stage["peer_memory"]
+        assert (state, stage["total"]) == pytest.approx((rank["rest"], rank["peak"]), rel=tolerance), name
     (row,) = (row for row in plan["dispatchers"] if row["dispatcher"] == plan["dispatcher"]["name"])
-    assert {rank["sent"] for rank in ranks} == {row["rank_step_bytes"]}, name
+    if name != "rowwise":  # Its rows pass through no collective; tests/recipes/plan has its bytes.
+        # Only alltoall's bytes depend on the routing, which is not quite balanced.
+        sent = statistics.mean(rank["sent"] for rank in ranks)
+        assert sent == pytest.approx(row["rank_step_bytes"], rel=0.05 * (name == "alltoall")), name
     if name == "pipeline":
         tied, flops = plan["parameters"]["embeddings"], plan["flops"]
         assert plan["parameters"]["total"] + tied == sum(rank["parameters"] for rank in ranks)
         # Fused attention is no matrix product to the counter.
         products = 1 - flops["attention_scores_per_token"] / flops["forward_per_token"]
         assert products * flops["step"] == pytest.approx(sum(rank["flops"] for rank in ranks), rel=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FURTHER_CASES)
+def test_the_forecast_in_further_layouts(name):
+    check_forecast(name, run_ranks(1 if "devices=1" in FURTHER_CASES[name] else 2, measure_case, name), 0.1)
 
 
 def test_forecast_replay_and_report_agree_with_training(tmp_path, capsys):

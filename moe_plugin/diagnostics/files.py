@@ -35,6 +35,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -217,7 +218,11 @@ def _read_header(path: Path) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
     try:
         header = json.loads((path / "header.json").read_bytes())
         if header["version"] == VERSION:
-            return tuple(Layer(**layer) for layer in header["layers"]), tuple(header["metrics"])
+            layers, names = tuple(Layer(**layer) for layer in header["layers"]), tuple(header["metrics"])
+            sizes = [size for layer in layers for size in (layer.num_experts, layer.top_k, layer.ranks)]
+            if not (names and min(map(operator.index, sizes)) > 0):
+                raise ValueError("a size is not positive")
+            return layers, names
     except OSError:
         raise ConfigError(f"{str(path)!r} holds no routing record; give the folder of a monitored run.") from None
     except (ValueError, KeyError, TypeError):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
@@ -16,7 +17,6 @@ from moe_plugin.megatron.packing import documents_of
 from moe_plugin.megatron.router import lost_routes
 from moe_plugin.megatron.translate import SCOPES, balance_of, bias_of, shape_of
 from moe_plugin.megatron.versions import graphed_modules, has_contiguous_context, option
-from moe_plugin.routing import weigh
 
 
 def stock_options(config: TransformerConfig) -> MoEConfig:
@@ -126,7 +126,7 @@ class Shadow(Balancer):
     def _scores(self, logits: Tensor, experts: Tensor) -> Tensor:
         function = self.config.moe_router_score_function
         if function in ("softmax", "sigmoid"):
-            return weigh(logits, experts.clamp(min=0), function).scores
+            return (F.logsigmoid(logits) if function == "sigmoid" else logits).softmax(1)
         return moe_utils.compute_routing_scores_for_aux_loss(logits, experts.shape[1], function)[1]
 
     def _documents(self, logits: Tensor, packing: Any) -> Any:

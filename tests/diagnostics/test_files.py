@@ -100,7 +100,10 @@ def test_reading_needs_no_pytorch_and_refuses_other_files(tmp_path):
         "import sys, moe_plugin.diagnostics as d; assert d.read_routing(sys.argv[1]); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
-    for header, message in (('{"version": 2}', "version 2"), ("[", "not a routing header")):
+    whole = (tmp_path / "routing" / "header.json").read_text()
+    damaged = ["[", '{"version": 1, "layers": [], "metrics": ["cv"]}']
+    damaged += [whole.replace('"top_k": ', f'"top_k": {sign}') for sign in ("-", "0.")]
+    for header, message in [('{"version": 2}', "version 2"), *((text, "not a routing header") for text in damaged)]:
         (tmp_path / "routing" / "header.json").write_text(header)
         with pytest.raises(ConfigError, match=message):
             read_routing(tmp_path)

@@ -3,11 +3,13 @@
 import argparse
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError, registry
 from moe_plugin.diagnostics.files import read_routing
+from moe_plugin.errors import nearest
 from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.loading import shipped_recipes
 from moe_plugin_recipes.plan.job import load_job
@@ -42,7 +44,11 @@ def _plan(arguments: argparse.Namespace) -> None:
     for name in ("ranks", "samples"):
         if (value := getattr(arguments, name)) is not None and value < 1:
             raise ConfigError(f"--{name} {value} must be at least 1.")
-    is_run = arguments.source.lower() not in shipped_recipes() and Path(arguments.source).expanduser().is_dir()
+    shipped, path = arguments.source.lower() in shipped_recipes(), Path(arguments.source).expanduser()
+    if not (shipped or os.path.exists(path)):
+        hint = nearest(arguments.source, shipped_recipes())
+        raise ConfigError(f"{arguments.source!r} is no run's folder, no file and no shipped recipe. {hint}")
+    is_run = not shipped and path.is_dir()
     figures = _from_run(arguments) if is_run else _from_recipe(arguments)
     text = replay_text if is_run else forecast_text
     print(json.dumps(figures, indent=1, allow_nan=False) if arguments.json else text(figures))
@@ -52,6 +58,8 @@ def _from_recipe(arguments: argparse.Namespace) -> dict[str, Any]:
     for name in _FOR_RUNS:
         if getattr(arguments, name) is not None:
             raise ConfigError(f"--{name.replace('_', '-')} needs a run, and {arguments.source!r} is not a folder.")
+    if arguments.ranks and any(override.startswith("parallel.nodes=") for override in arguments.overrides):
+        raise ConfigError("--ranks decides the number of nodes; drop it, or parallel.nodes.")
     job = load_job(arguments.source, arguments.overrides, arguments.ranks)
     from moe_plugin_recipes.plan.forecast import forecast
 

@@ -71,6 +71,8 @@ class _Blocks:
         for block in blocks:
             held += block.held
             peak = max(peak, held + block.extra)
+        if layers[-1] < self.model.layers - 1:  # The schedule keeps the output that it sent, and then its gradient.
+            held, peak = held + self.rows, peak + 2 * self.rows
         if layers[0] == 0:
             table = self.job.vocabulary * self.H // self.job.recipe.parallel.tensor
             peak = max(peak, self.b * table + self.rows)  # The embedding's dense gradient.

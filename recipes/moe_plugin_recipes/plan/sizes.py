@@ -61,11 +61,13 @@ def rank_parameters(job: Job, stage: int) -> RankParameters:
 
 
 def flops(job: Job) -> dict[str, int]:
-    """Of matrix products, with nothing dropped or recomputed. Causal attention counts half its scores."""
+    """Of matrix products, with nothing dropped or recomputed. Attention counts the scores that its mask leaves."""
     model, moe, train = job.recipe.model, job.recipe.moe, job.recipe.train
     layers = [layer_size(job, layer) for layer in range(model.layers)]
     experts = 2 * sum(size.experts for size in layers) // moe.num_experts * moe.top_k
-    scores = 2 * model.layers * model.query_width * model.sequence_length
+    length = model.sequence_length
+    window = min(model.sliding_window or length, length)
+    scores = 2 * model.layers * model.query_width * window * (2 * length - window) // length
     dense = job.vocabulary * model.hidden_size + sum(size.attention + size.mlp + size.gates for size in layers)
     forward = 2 * dense + experts + scores
     step = 3 * forward * train.global_batch * model.sequence_length

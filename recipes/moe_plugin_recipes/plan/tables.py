@@ -80,14 +80,15 @@ def replay_text(plan: dict[str, Any]) -> str:
         else f"  {row['policy']}: no factor is enough"
         for row in plan["smallest"]
     ]
+    heading = [f"Smallest factor that drops at most {_share(plan['target'])}"] if smallest else []
     legend = "* is the run's own. The last four columns are the highest drop rate of any one of each."
     return "\n\n".join(
         [
             "\n".join(opening),
             _table(header, map(line, plan["settings"])) + "\n" + legend,
-            "\n".join([f"Smallest factor that drops at most {_share(plan['target'])}", *smallest, *plan["notes"]]),
+            "\n".join([*heading, *smallest, *plan["notes"]]),
         ]
-    )
+    ).rstrip()
 
 
 def _share(value: float | None) -> str:

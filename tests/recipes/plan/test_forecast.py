@@ -8,6 +8,8 @@ import pytest
 
 from moe_plugin_recipes.cli import main
 from moe_plugin_recipes.loading import shipped_recipes
+from moe_plugin_recipes.plan.forecast import forecast
+from moe_plugin_recipes.plan.job import load_job
 from tests.recipes.report.records import write
 
 
@@ -65,6 +67,13 @@ def test_only_dropless_alltoall_grows_when_routing_collapses(plan):
     assert found["rowwise"]["worst_memory_bytes"] == found["rowwise"]["memory_bytes"]
 
 
+@pytest.mark.parametrize("window", [32, 128, 999])
+def test_attention_counts_the_keys_in_its_window(window):
+    flops = forecast(load_job("olmo-tiny", [f"model.sliding_window={window}"]))["flops"]
+    keys = sum(min(place + 0.5, window) for place in range(128)) / 128
+    assert flops["attention_scores_per_token"] == 4 * 2 * 2 * 96 * keys  # layers, products, operations, width
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -72,6 +81,9 @@ def test_only_dropless_alltoall_grows_when_routing_collapses(plan):
         ("olmo-tiny moe.topk=2", "Did you mean moe.top_k?"),
         ("olmo-tiny parallel.expert=many", "must be a whole number"),
         ("olmo-tiny parallel=3 --ranks 2", "parallel"),
+        ("runs/tpyo", "no run's folder"),
+        ("olmo-tiny --ranks 4 parallel.nodes=4", "--ranks decides"),
+        ("olmo-tiny --import .mine", "not a module's name"),
         ("olmo-tiny --ranks 0", "at least 1"),
         ("olmo-tiny --ranks 12", "do not fill nodes of 8"),
         ("olmo-tiny --target 0.1", "--target needs a run"),
