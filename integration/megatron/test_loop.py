@@ -120,10 +120,11 @@ def resumed_schedule():
     except ModuleNotFoundError:  # Older wheels leave the trainer out, and it counts in its arguments.
         sys.modules["megatron.training.global_vars"] = SimpleNamespace(_GLOBAL_ARGS=arguments)
     else:
-        arguments.curr_iteration = 0
         global_vars.set_args(arguments)
-        global_vars._set_train_state()
-        global_vars.get_train_state().iteration = 30
+        if hasattr(global_vars, "get_train_state"):
+            arguments.curr_iteration = 0
+            global_vars._set_train_state()
+            global_vars.get_train_state().iteration = 30
     run_schedule(trial.model, make_batch(1))
     return trial.config.finalize_model_grads_func.reports["layers.0"].coefficients
 

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron import translate
-from moe_plugin.megatron.versions import RESHARDS_BUCKETS, graphs_router, option, trainer_args
+from moe_plugin.megatron.versions import HIDES_MTP, RESHARDS_BUCKETS, graphs_router, option, trainer_args
 from moe_plugin.notices import log_once, warn_once
 from moe_plugin.schedule import ever_positive
 
@@ -111,6 +111,8 @@ def against_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
     has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
     if has_loss and (option(config, "mlp_chunks_for_training") or 1) > 1:
         obstacles.append("mlp_chunks_for_training, under which each chunk would add a whole balance loss or z-loss")
+    if has_loss and HIDES_MTP:
+        obstacles += _settings_on(config, ("mtp_use_repeated_layer",))
     if {loss.scope for loss in options.balance.losses} & {"instance", "microbatch"}:
         obstacles += _settings_on(config, ("dynamic_context_parallel", "hybrid_context_parallel"))
     if options.bias.moves:

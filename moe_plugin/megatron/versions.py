@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import megatron.core
-from megatron.core import package_info
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -84,8 +83,9 @@ PER_TOKEN_WEIGHS_SHARD = _RELEASE == (0, 16)
 # And its model-space optimizer format misplaces every bucket that follows a padded one. 0.21 is known to be right.
 RESHARDS_BUCKETS = _RELEASE >= (0, 21)
 # On a stage without MoE layers, 0.16 leaves no room for multi-token prediction's in the loss tracker.
-# 0.17 mends that inside a function, so only the number tells.
-TRACKER_COUNTS_MTP = (package_info.MAJOR, package_info.MINOR) >= (0, 17)
+TRACKER_COUNTS_MTP = _RELEASE >= (0, 17)
+# 0.17 tells its own class that it serves multi-token prediction, but no subclass.
+HIDES_MTP = _RELEASE == (0, 17)
 # Before recompute had a module of its own, its block method gave the padding mask to the recomputed layers alone.
 BLOCK_RECOMPUTE_KEEPS_PADDING = importlib.util.find_spec("megatron.core.recompute") is not None
 # Older versions give the packed sequence's boundaries to attention alone.
