@@ -6,10 +6,19 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import MoETransformerLayer, TransformerLayerSubmodules
 
-from integration.megatron.models import Norm
+from integration.megatron.models import Norm, block_spec
 from moe_plugin.megatron.specs import gpt_with, hybrid_with
 
 olmo = gpt_with(merge="olmo")
+
+
+def with_norm(model):
+    return block_spec(model.transformer)
+
+
+def without_attention(model):
+    return block_spec(model.transformer, attention=False)
+
 
 # Megatron's default one needs Transformer Engine.
 _moe = get_moe_module_spec(use_te=False, num_experts=4, moe_grouped_gemm=False)

@@ -13,31 +13,35 @@ DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --mo
 --moe-router-score-function sigmoid --moe-router-pre-softmax --moe-router-topk-scaling-factor 2.5
 --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-router-dtype fp32 --moe-layer-freq [0,1]
 --moe-shared-expert-intermediate-size 8 --mtp-num-layers 1 --moe-router-load-balancing-type none"""
+OWN = "--spec integration.launch.own_specs"
 OURS = {"PluginRouter", "DispatcherAdapter", "StackedExperts"}
 ROUTER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
 STOCK = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
 FP32, BF16 = 1e-5, 4 * 2**-7
 # Flags, the parts that they leave us, and how close the curve must be.
 JOBS = {
-    "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3}", OURS, FP32),
+    "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "deepseek": (f"{EXPERTS} {SHARDED} {DEEPSEEK}", OURS, FP32),
     "bf16 gradients": (f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --grad-reduce-in-bf16", OURS, BF16),
-    "forced balancing": (f"{EXPERTS} --moe-router-force-load-balancing", OURS, FP32),
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
-    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
-    "a stage with only MTP": (
-        f"{DEEPSEEK} --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Ett|mL",
-        OURS,
-        FP32,
-    ),
 }
+STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
+    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
+    "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
+    "a stage with only MTP": (f"{DEEPSEEK} {STAGES} --pipeline-model-parallel-layout Ett|mL", OURS, FP32),
+    "interleaved": (f"--num-layers 4 {STAGES} --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),
     "per token": (f"{EXPERTS} {QWEN3} --calculate-per-token-loss --moe-z-loss-coeff 0.1", OURS, FP32),
-    "interleaved": ("--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),
     "evaluation": (f"{EXPERTS} {DEEPSEEK} --eval-iters 1 --eval-interval 2", OURS, FP32),
     "recompute": (f"{EXPERTS} {DEEPSEEK} --recompute-granularity selective --recompute-modules moe", OURS, FP32),
-    "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
-}  # fmt: skip
+    "tensor ranks": (f"--tensor-model-parallel-size 2 --sequence-parallel {OWN} with_norm", OURS, FP32),
+    # Stock's loss counts routes without the bias and the group limit. This is its published coefficient.
+    "deepseek's loss": (
+        f"{DEEPSEEK} --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-4",
+        OURS,
+        1e-3,
+    ),
+}
 
 
 def against_stock(folder, jobs):
@@ -58,6 +62,21 @@ def against_stock(folder, jobs):
 @pytest.mark.parametrize("jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.slow)], ids=["published", "further"])
 def test_each_job_follows_stock(tmp_path, jobs):
     print(run_ranks(2, against_stock, tmp_path, jobs))
+
+
+def over_context_ranks(folder):
+    """Without attention, neither packing nor context ranks can change a token's loss."""
+    job = f"""{OWN} without_attention --train-iters 4 --save-interval 1 --calculate-per-token-loss
+    --moe-router-load-balancing-type global_aux_loss --global-batch-size 4 --plugin moe.balance.coeff=0.1"""
+    whole = ours(f"{job} --save {folder}")
+    job += f" --load {folder} --ckpt-step 1"
+    packed = ours(f"{job} --dataloader-inter-document-masking")
+    return largest_gap(packed, whole), largest_gap(ours(f"{job} --context-parallel-size 2 --micro-batch-size 4"), whole)
+
+
+@pytest.mark.slow
+def test_the_launcher_packs_and_shards_a_batch_without_changing_it(tmp_path):
+    assert max(run_ranks(2, over_context_ranks, tmp_path)[-1]) < FP32
 
 
 WITH_ENGINE = f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --transformer-impl transformer_engine --moe-grouped-gemm"

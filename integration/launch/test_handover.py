@@ -25,7 +25,14 @@ def there_and_back(folder, job, step):
     moved = ours(
         f"{job} --load {folder}/straight --ckpt-step 10 --save {folder}/moved --exit-interval 20 --plugin step={step}"
     )
-    return straight, moved, stock(f"{job} --load {folder}/moved")
+    back = stock(f"{job} --load {folder}/moved")
+    if step == "compute":
+        return straight, moved, back
+    unconverted = ours(
+        f"{job} --load {folder}/straight --ckpt-step 10 --exit-interval 11 --plugin moe.balance.coeff=0.1"
+    )
+    assert largest_gap(unconverted, straight) > 10 * CURVE  # The comparison can tell.
+    return straight, moved, back
 
 
 @pytest.mark.parametrize(("step", "saving"), [("route", ""), ("compute", RESHARDABLE)])
@@ -35,7 +42,6 @@ def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(tmp_path, step, sa
     assert (straight.parts, moved.parts, back.parts) == (STOCK_PARTS, PARTS[step], STOCK_PARTS)
     assert [*moved.loss, *back.loss] == list(range(11, 31))
     assert straight.loss[30] < straight.loss[1] - 0.1
-    print(largest_gap(moved, straight), largest_gap(back, straight))
     assert largest_gap(moved, straight) < CURVE and largest_gap(back, straight) < CURVE
     assert "balance.scope=online_global balance.coeff=0.05 (stock applies 1/2" in ranks[0][1].printed
 

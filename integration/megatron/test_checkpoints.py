@@ -8,6 +8,7 @@ from integration.megatron.models import EXPERTS, case, gpt, megatron_config, moe
 from integration.megatron.parity import plugin_config
 from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
+from moe_plugin import ConfigError
 from moe_plugin.megatron import config_from_megatron
 from tests.compare import assert_close
 
@@ -70,6 +71,43 @@ def test_stock_and_ours_load_each_other_strictly(tmp_path, world, layouts):
 @pytest.mark.gpu
 def test_stock_and_ours_load_each_other_on_a_gpu(tmp_path):
     run_ranks(1, handed_on, tmp_path, [{}, {}, {}], backend="nccl")
+
+
+def recorded(folder):
+    """As Megatron's trainers and Bridge do: one mapping goes to the model, and then into the checkpoint."""
+    start()
+    config, group = megatron_config(), {"dp_cp_group": parallel_state.get_data_parallel_group()}
+
+    def load(options, **changes):
+        (model,) = gpt(config, options)
+        metadata = dist_checkpointing.load_content_metadata(folder) | group
+        metadata["moe_plugin"] |= changes
+        shards = {"model": model.sharded_state_dict(metadata=metadata)}
+        model.load_state_dict(dist_checkpointing.load(shards, folder, strict="raise_all")["model"])
+
+    olmo, metadata = config_from_megatron(config, merge="olmo"), dict(group)
+    shards = {"model": gpt(config, olmo)[0].sharded_state_dict(metadata=metadata)}
+    del metadata["dp_cp_group"]
+    dist_checkpointing.save(shards, folder, content_metadata=metadata)
+    for same in (olmo, None, config_from_megatron(config, merge={"routed": 2}, score="softmax")):
+        load(same)
+    for changes, message in [
+        ({}, "trained with routed_scale=2.0 and this job has routed_scale=1.0"),
+        ({"merge": {"routed": 2, "shared": 0.5}}, "shared_scale=0.5"),
+        ({"merge": "olmo", "score": "sigmoid"}, "score=sigmoid"),
+        ({"merge": "olmo", "score": "softmax", "normalize": False}, "normalize=False"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            load(config_from_megatron(config, **changes))
+    for damage, message in [({"version": 2}, "upgrade moe-plugin"), ({"routed_scale": "two"}, "a finite number")]:
+        with pytest.raises(ConfigError, match=message):
+            load(olmo, **damage)
+    return dist_checkpointing.load_content_metadata(folder)
+
+
+def test_a_checkpoint_records_score_and_merge_and_another_is_refused(tmp_path):
+    record = {"version": 1, "score": "topk_softmax", "normalize": True, "routed_scale": 2, "shared_scale": 1}
+    assert run_ranks(1, recorded, tmp_path) == [{"moe_plugin": record | {"biased": False, "stacked_experts": True}}]
 
 
 def initial_experts(layouts):

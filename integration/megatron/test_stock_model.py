@@ -1,6 +1,9 @@
 """A job that moves over keeps its gradients, its bias and what Megatron's trainer logs."""
 
+import contextlib
 import logging.handlers
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,8 +26,9 @@ from integration.megatron.models import (
 from integration.megatron.parity import balanced
 from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
+from moe_plugin import ConfigError
 from moe_plugin.megatron import config_from_megatron, install, run_on_cpu, with_prepass
-from moe_plugin.megatron.versions import TRACKER_COUNTS_MTP, option
+from moe_plugin.megatron.versions import HIDES_MTP, TRACKER_COUNTS_MTP, option
 from moe_plugin.notices import logger
 from tests.compare import assert_close
 
@@ -110,6 +114,18 @@ def test_a_moved_job_keeps_its_step_and_its_log_under_tensor_and_data_parallelis
     run_ranks(4, moved_job, {"tensor": 2, "expert": 2, "expert_tensor": 1}, [{}, {"mtp_num_layers": 1}])
 
 
+def per_token_job():
+    start(tensor=2, expert=2, expert_tensor=1)
+    # On 0.16 the conversion takes the microbatch size from the trainer, which that wheel lacks.
+    args = SimpleNamespace(micro_batch_size=2, optimizer="adam", save=None, load=None)
+    sys.modules["megatron.training.global_vars"] = SimpleNamespace(_GLOBAL_ARGS=args)
+    compare(LOSSES | {"calculate_per_token_loss": True})
+
+
+def test_a_moved_job_keeps_its_strength_under_per_token_loss():
+    run_ranks(4, per_token_job)
+
+
 def test_a_moved_job_keeps_its_step_and_its_log_with_mtp_and_a_dense_stage():
     dense, mtp = {"moe_layer_freq": [0, 1]}, {"mtp_num_layers": 2}
     off = {"moe_aux_loss_coeff": [0.0, 0.0, 0.0], "moe_z_loss_coeff": None}
@@ -137,7 +153,8 @@ def repeated_layer():
     if option(megatron_config(), "mtp_use_repeated_layer") is None:
         return False
     # Not the global loss, whose running counts take the depths in the order of backward.
-    moved_job({}, [{"mtp_num_layers": 2, "mtp_use_repeated_layer": True, "moe_aux_loss_coeff": [0.3, 0.5, 0.0]}])
+    with pytest.raises(ConfigError, match="mtp_use_repeated_layer") if HIDES_MTP else contextlib.nullcontext():
+        moved_job({}, [{"mtp_num_layers": 2, "mtp_use_repeated_layer": True, "moe_aux_loss_coeff": [0.3, 0.5, 0.0]}])
     return True
 
 

@@ -49,7 +49,7 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
             "--hybrid-layer-pattern needs pretrain_hybrid.py; run that with --spec moe_plugin.megatron.specs hybrid."
         )
     if args.spec and args.spec[0] == "moe_plugin.megatron.specs":
-        raise ConfigError("The launcher installs our layer itself; drop --spec.")
+        args.spec = None  # It would install our layer a second time. --use-checkpoint-args can bring it back.
     run = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=argument_utils.gpt_data_config_from_args(args))
     config = run.model.transformer
     job = plan_job(

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
@@ -13,6 +12,7 @@ from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.errors import nearest
 from moe_plugin.options import Options, build
+from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.loading import apply_override
 
 
@@ -64,13 +64,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         help="step=auto|watch|route|compute; a recipe's moe.* and monitor.* keys, such as moe.dispatcher=alltoall; "
         "monitor.folder=DIR; check_checkpoint=false; dry_run=true",
     )
-    group.add_argument(
-        "--plugin-import",
-        metavar="MODULE",
-        action="append",
-        default=[],
-        help="import this first, so that --plugin can name its dispatchers and other parts",
-    )
+    add_import(parser)
     return parser
 
 
@@ -78,12 +72,9 @@ def read_settings(flags: Sequence[str]) -> Settings:
     try:
         parser = add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False))
         ours, _ = parser.parse_known_args(flags)
-        for module in ours.plugin_import:
-            importlib.import_module(module)
     except argparse.ArgumentError as error:
         raise ConfigError(f"{error}; write, for example, --plugin step=route.") from None
-    except ImportError as error:
-        raise ConfigError(f"--plugin-import failed: {error}. Install it, or put it on PYTHONPATH.") from None
+    import_modules(ours)
     tree = OmegaConf.create()
     for override in ours.plugin:
         key, _, text = override.partition("=")

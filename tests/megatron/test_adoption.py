@@ -1,0 +1,125 @@
+"""Each flag gets the furthest step that honours it. Only a part that was asked for by name is refused."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from moe_plugin import ConfigError
+from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron.adoption import adopt
+from moe_plugin.megatron.mapping import describe
+from moe_plugin.megatron.support import resolve
+from moe_plugin.megatron.versions import RESHARDS_BUCKETS
+from tests.megatron.test_support import FIELDS, REFUSED, megatron
+
+TRAINER = {
+    "optimizer": "adam",
+    "save": "checkpoints",
+    "load": None,
+    "ckpt_format": "torch_dist",
+    "use_distributed_optimizer": True,
+    "dist_ckpt_optim_fully_reshardable": True,
+    "overlap_grad_reduce": False,
+    "data_parallel_size": 4,
+}
+ALL, ROUTER = ["router", "dispatcher", "experts"], ["router"]
+
+
+def graphs(*parts):
+    return {"cuda_graph_impl": "transformer_engine", "cuda_graph_scope": parts, "cuda_graph_modules": parts}
+
+
+FLEX = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"}
+OVERLAP = {"overlap_moe_expert_parallel_comm": True}
+BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+# Settings, the parts that are then ours, and what is said to hold the others back.
+FLAGS = [
+    ({"overlap_grad_reduce": RESHARDS_BUCKETS, "overlap_param_gather": True}, ALL, None),
+    ({"bf16": True, "accumulate_allreduce_grads_in_fp32": False}, ALL, None),
+    ({"use_precision_aware_optimizer": True}, ALL, None),
+    ({"moe_permute_fusion": True, "moe_router_fusion": True}, ALL, None),
+    ({"moe_router_force_load_balancing": True}, ALL, None),
+    (graphs("attn"), ALL, None),
+    ({"save": None, "dist_ckpt_optim_fully_reshardable": False}, ALL, None),
+    (FLEX, ["router", "experts"], "flex"),
+    ({"fp8": "hybrid"}, ["router", "dispatcher"], "fp8"),
+    ({"optimizer": "muon"}, ["router", "dispatcher"], "optimizer=muon"),
+    ({"optimizer": "dist_muon"}, ["router", "dispatcher"], "optimizer=dist_muon"),
+    ({"use_megatron_fsdp": True}, ["router", "dispatcher"], "use_megatron_fsdp"),
+    ({"dist_ckpt_optim_fully_reshardable": False}, ["router", "dispatcher"], "--dist-ckpt-optim-fully-reshardable"),
+    (OVERLAP, ROUTER, "overlap_moe_expert_parallel_comm"),
+    (FLEX | OVERLAP | {"delay_wgrad_compute": True}, ROUTER, "delay_wgrad_compute"),
+    (FLEX | graphs("attn", "moe_router", "moe_preprocess"), [], "cuda_graph_impl"),
+    (BIAS | {"fp16": True}, [], "fp16"),
+    ({"tensor_metrics": ["layer-router-health:10"]}, [], "layer-router-health"),
+    *(({name: value, "moe_z_loss_coeff": 0.1}, [], name) for name, value in REFUSED.items() if name in FIELDS),
+]
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """Most of these flags need a GPU library to pass Megatron's parser, so they are given as it would leave them."""
+
+    def configured(**settings):
+        variables = SimpleNamespace(_GLOBAL_ARGS=SimpleNamespace(**TRAINER | settings))
+        monkeypatch.setitem(sys.modules, "megatron.training.global_vars", variables)
+        return megatron(**settings)
+
+    return configured
+
+
+@pytest.mark.parametrize(("settings", "ours", "reason"), FLAGS)
+def test_a_flag_takes_the_furthest_step_and_a_named_part_is_refused(job, settings, ours, reason):
+    config = job(**settings)
+    adoption = adopt(config)
+    assert adoption.ours == ours and adoption.step == ["watch", "route", "compute", "compute"][len(ours)]
+    said = describe(adoption, config)
+    assert reason in said.partition("held back by")[2] if reason else "held back" not in said
+    for part, changes in [
+        ("router", {"merge": "olmo"}),
+        ("dispatcher", {"dispatcher": "alltoall"}),
+        ("dispatcher", {"capacity": {"policy": "rank"}}),
+        ("experts", {"experts": "torch"}),
+    ]:
+        if part in ours:
+            assert part in adopt(config, changes).ours
+        else:
+            with pytest.raises(ConfigError, match="cannot honour"):
+                adopt(config, changes)
+    if adoption.step != "compute":
+        with pytest.raises(ConfigError, match="step=compute"):
+            adopt(config, step="compute")
+    assert adopt(config, step="watch").ours == []
+
+
+def test_install_heeds_the_trainers_muon_too(job):
+    config = job(optimizer="muon")
+    assert resolve(config_from_megatron(config), config).experts == "megatron"
+    with pytest.raises(ConfigError, match="optimizer=muon"):
+        resolve(config_from_megatron(config, experts="torch"), config)
+
+
+def test_a_change_keeps_the_rest_of_the_converted_job(job):
+    config = job(moe_router_load_balancing_type="global_aux_loss", moe_aux_loss_coeff=0.02)
+    adoption = adopt(config, {"balance": {"scope": "synchronized"}}, "route", max_tokens=64)
+    options = adoption.options
+    assert (options.balance.scope, options.balance.coeff, options.scales.routed) == ("synchronized", 0.005, 1)
+    assert adoption.ours == ROUTER and not adoption.held_back and options.capacity.max_tokens == 64
+    said = describe(adoption, config)
+    assert "balance.coeff=0.005 (stock applies 1/4" in said and "balance.scope=online_global  -> synchronized" in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "step", "message"),
+    [
+        ({"merge": "olmo"}, "watch", "merge=olmo needs our router"),
+        ({"experts": "torch"}, "route", "experts=torch goes beyond step=route"),
+        ({"capacity": {"max_tokens": 8}}, "auto", "below a rank's 64 tokens"),
+        ({"top_k": 1, "normalize": False}, "auto", "differs from Megatron's moe_router_topk"),
+        ({"balance": {"coef": 1}}, "auto", "Did you mean balance.coeff"),
+    ],
+)
+def test_contradictions_are_refused(job, changes, step, message):
+    with pytest.raises(ConfigError, match=message):
+        adopt(job(), changes, step, max_tokens=64)

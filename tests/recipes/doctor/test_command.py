@@ -1,0 +1,40 @@
+"""The doctor reports this machine truly, and its check fails when the layer is wrong."""
+
+import json
+
+import pytest
+import torch
+
+from moe_plugin import experts
+from moe_plugin_recipes.cli import main
+
+
+def test_a_sound_machine(capsys):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["ok"] and torch.__version__.startswith(report["versions"]["torch"].partition("+")[0])
+    assert len(report["checks"]) == 2 * len(report["devices"])
+    assert all(0 < check["error"] <= check["limit"] for check in report["checks"])
+    takes = [path["takes"] for path in report["auto"]]
+    assert takes[:3] == ["triton" if torch.cuda.is_available() else "torch", "torch", "local"]
+
+
+def wrong_gradient(y):
+    y.register_hook(lambda gradient: gradient * 1.05)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (wrong_gradient, "FAILED: relative error 5.0e-02 in"),
+        (lambda y: y * torch.nan, "is not finite"),
+        (lambda y: y.view(7), "FAILED: RuntimeError"),
+    ],
+)
+def test_a_faulty_kernel(fault, said, capsys, monkeypatch):
+    sound = experts.swiglu_experts
+    monkeypatch.setattr(experts, "swiglu_experts", lambda *args, **kwargs: fault(sound(*args, **kwargs)))
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert said in printed and "do not train here" in printed
