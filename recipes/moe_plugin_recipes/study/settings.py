@@ -113,7 +113,7 @@ class Scopes(Training):
     ranks: int = 2
     microbatches: int = 2
     coeff: float = 0.01
-    bias_rate: float = 0.001
+    bias_rate: float = 0.01  # At a long run's 0.001, the bias could not catch up with the router in these few steps.
 
     def check(self) -> None:
         super().check()

@@ -87,4 +87,4 @@ def test_help_and_errors_do_not_wait_for_pytorch():
         "assert main(['study', 'merge', 'seeds=0']) == main(['study', 'scopes', '--figure', 'x']) == 2\n"
         "assert not {'torch', 'matplotlib'} & sys.modules.keys()"
     )
-    assert "bias_rate=0.001" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "bias_rate=0.01" in subprocess.check_output([sys.executable, "-c", script], text=True)
