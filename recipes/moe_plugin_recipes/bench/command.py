@@ -33,7 +33,7 @@ def bench(arguments: argparse.Namespace, recorded: Recorded | None, chart_file: 
         dtype=arguments.dtype or ("bf16" if gpu else "fp32"),
         transformer_engine=not arguments.no_transformer_engine,
         full_tuning=arguments.full_tuning,
-        samples=arguments.samples or (3 if arguments.step is not None else 5 if arguments.suite else 10),
+        samples=arguments.samples or (5 if arguments.suite else 10 if arguments.step is None else 3),
         recorded=recorded,
     )
     steps = step_cases(arguments, STEP_RECIPE if gpu else "olmo-tiny")

@@ -1,6 +1,7 @@
 """A recipe's model under Megatron's own DDP, schedule and optimizer, with our MoE layers or with its own."""
 
 import dataclasses
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,7 @@ class Training:
         if stock:
             vars(config).update(stock_settings(recipe), moe_permute_fusion=engine, moe_router_fusion=engine)
             _use_stock_layers(self.model, engine, device)
+            gc.collect()  # Our layers have reference cycles, and must not count in stock's memory.
             self.variant = "Transformer Engine, fused" if engine else "local experts"
         else:
             self.variant = f"{expert_backend(recipe.moe, self.model.embedding.word_embeddings.weight)} experts"
