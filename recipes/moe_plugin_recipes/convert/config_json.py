@@ -49,8 +49,10 @@ class _Fields:
             if default is _REQUIRED:
                 raise ConfigError(f"{str(self.path)!r} has no {name}; give a config that transformers saved.")
             return default
-        if not isinstance(value, (int, float) if kind is float else kind) or (kind is int and value < 1):
-            raise self.refusal(name, "must be a whole number above 0" if kind is int else f"must be a {kind.__name__}")
+        if kind is int and not (isinstance(value, int) and value > 0):
+            raise self.refusal(name, "must be a whole number above 0")
+        if not isinstance(value, (int, float) if kind is float else kind):
+            raise self.refusal(name, f"must be a {kind.__name__}")
         return value
 
     def refusal(self, name: str, reason: str = "cannot be imported") -> ConfigError:

@@ -89,7 +89,8 @@ def mixtral_name(name: str) -> str:
 
 def write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int) -> None:
     """One file for each of the `count` items of `shards`, which is emptied before the next is made."""
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, tensors in enumerate(tqdm(shards, total=count, unit="file", leave=False, disable=None), 1):
         file = f"model-{number:05d}-of-{count:05d}.safetensors"
         try:
