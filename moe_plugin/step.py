@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin.balance import Window, narrowest_equal, relative_load
-from moe_plugin.balancer import TERMS
+from moe_plugin.balancer import TERMS, Balancer
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, summed
 from moe_plugin.notices import log_once
@@ -51,6 +51,12 @@ def summarize(reports: Iterable[LayerReport]) -> dict[str, Tensor]:
     return metrics
 
 
+def note_equal_scopes(balancer: Balancer, microbatches: int) -> None:
+    for loss in balancer.balance.losses:
+        if (equal := narrowest_equal(loss.scope, balancer.groups, microbatches)) != loss.scope:
+            log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")
+
+
 class Step:
     """Drives the balance losses and the bias of every MoE layer in `model`, or in a list of model chunks.
 
@@ -83,9 +89,7 @@ class Step:
                 raise ConfigError("A step began before the last one ended; call Step.end after each optimizer step.")
             balancer.number = balancer.number if number is None else number
             balancer.step_scale = loss_scale / microbatches
-            for loss in balancer.balance.losses:
-                if (equal := narrowest_equal(loss.scope, balancer.groups, microbatches)) != loss.scope:
-                    log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")
+            note_equal_scopes(balancer, microbatches)
 
     @property
     def needs_prepass(self) -> bool:

@@ -10,15 +10,14 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
-from moe_plugin.balance import narrowest_equal
 from moe_plugin.balancer import Balancer
 from moe_plugin.errors import ConfigError
 from moe_plugin.finite import FiniteWatch
 from moe_plugin.megatron.tracker import track
 from moe_plugin.megatron.versions import trainer_iteration
-from moe_plugin.notices import log_once, warn_once
+from moe_plugin.notices import warn_once
 from moe_plugin.router import routers_in
-from moe_plugin.step import LayerReport, Step
+from moe_plugin.step import LayerReport, Step, note_equal_scopes
 
 
 class Loop:
@@ -124,6 +123,4 @@ class _EndOfStep:
             watch.check()
         for name, router in routers.items():
             track(self.config, router, self.reports[name], microbatches[name])
-            for loss in router.balancer.balance.losses:
-                if (equal := narrowest_equal(loss.scope, router.balancer.groups, microbatches[name])) != loss.scope:
-                    log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")
+            note_equal_scopes(router.balancer, microbatches[name])

@@ -15,8 +15,9 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.packing import documents_of
 from moe_plugin.megatron.router import lost_routes
-from moe_plugin.megatron.translate import SCOPES, balance_of, bias_of, shape_of
-from moe_plugin.megatron.versions import graphed_modules, has_contiguous_context, option
+from moe_plugin.megatron.support import against_monitor
+from moe_plugin.megatron.translate import SCOPES, balance_of, bias_of, shape_of, z_loss_of
+from moe_plugin.megatron.versions import has_contiguous_context
 
 
 def stock_options(config: TransformerConfig) -> MoEConfig:
@@ -27,7 +28,7 @@ def stock_options(config: TransformerConfig) -> MoEConfig:
         **shape_of(config),
         normalize=False,
         merge="routed_unit_sum",
-        z_loss_coeff=config.moe_z_loss_coeff or 0.0,
+        z_loss_coeff=z_loss_of(config),
         balance=balance_of(config) if known else Balance(),
         bias=bias_of(config),
     )
@@ -42,20 +43,8 @@ class Shadow(Balancer):
         config, groups = router.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group)
         if isinstance(getattr(router.routing, "__self__", None), Shadow):
             raise ConfigError(f"Layer {router.layer_number} already has a monitor; close that one, or use it alone.")
-        if config.moe_expert_capacity_factor is not None and (
-            config.moe_router_load_balancing_type in ("sinkhorn", "quantile_balancing")
-            or option(config, "moe_num_hash_layers")
-            or option(config, "moe_enable_routing_replay")
-        ):
-            raise ConfigError(
-                "With moe_expert_capacity_factor, the monitor can recover the requested routes of top-k routing only; "
-                "unset that factor, or remove the monitor."
-            )
-        graphed = any(part.startswith(("moe", "full")) for part in graphed_modules(config))
-        if graphed or config.overlap_moe_expert_parallel_comm:
-            # A replayed graph runs no hook, and the overlapped schedule never calls the model's forward.
-            setting = "cuda_graph_impl over the router" if graphed else "overlap_moe_expert_parallel_comm"
-            raise ConfigError(f"The monitor would count nothing under {setting}; turn that off, or remove the monitor.")
+        if obstacles := against_monitor(config, stock_router=True):
+            raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or remove the monitor.")
         super().__init__(options, groups, lambda _: 1.0, config.calculate_per_token_loss)
         self._routing, self.config = router.routing, config
         vars(self)["_router"] = router  # Not a submodule.
