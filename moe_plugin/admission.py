@@ -12,8 +12,7 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size
 from moe_plugin.notices import warn_once
 from moe_plugin.router import RequestedRoutes
-from moe_plugin.routing import count_routes
-from moe_plugin_kernels import SlotOrder, sort_slots
+from moe_plugin_kernels import Backend, SlotOrder, count_slots, sort_slots
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,13 @@ class Admission(nn.Module):
             if ranks == 1 and capacity.policy == "rank" and capacity.factor >= 1:
                 warn_once("With one expert rank, capacity.policy=rank never drops at a factor of 1 or more.")
 
-    def forward(self, routes: RequestedRoutes) -> KeptRoutes:
+    def forward(self, routes: RequestedRoutes, backend: Backend = "torch") -> KeptRoutes:
         experts = routes.experts
         if experts.numel() * group_size(self.group) > MAX_ROUTES:
             raise ConfigError(f"{len(experts)} tokens a rank make over {MAX_ROUTES} routes; use smaller microbatches.")
-        mine = torch.cat([count_routes(experts, self.num_experts), experts.new_full((1,), len(experts))])
+        mine = torch.cat(
+            [count_slots(experts, self.num_experts, backend=backend), experts.new_full((1,), len(experts))]
+        )
         everyone = gathered(mine[None], self.group)
         requested, tokens = everyone[:, :-1], everyone[:, -1]
         check_tokens(tokens, len(experts), self.max_tokens)
@@ -68,17 +69,17 @@ class Admission(nn.Module):
         fits = (kept.sum(0).view(len(kept), -1).sum(1) <= self.policy.rows).all()
         holds = fits & ((kept >= 0) & (kept <= requested)).all()
         require_on_device(holds, "capacity.policy kept more routes than were requested, or than its `rows`.")
-        lost = (self._queue_places(routes) >= kept[group_rank(self.group)][experts]) & (experts >= 0)
+        lost = (self._queue_places(routes, backend) >= kept[group_rank(self.group)][experts]) & (experts >= 0)
         return KeptRoutes(experts.masked_fill(lost, -1), routes.weights, lost, requested, kept, tokens)
 
-    def _queue_places(self, routes: RequestedRoutes) -> Tensor:
+    def _queue_places(self, routes: RequestedRoutes, backend: Backend) -> Tensor:
         """Each route's place among this rank's routes to the same expert: by token or, if fair, by falling weight."""
         experts = routes.experts
         if not self.fair:
-            return places_in_split(experts, sort_slots(experts, self.num_experts))
+            return places_in_split(experts, sort_slots(experts, self.num_experts, backend=backend))
         by_weight = routes.weights.detach().flatten().argsort(descending=True, stable=True)
         queue = experts.flatten()[by_weight, None]
-        places = places_in_split(queue, sort_slots(queue, self.num_experts)).flatten()
+        places = places_in_split(queue, sort_slots(queue, self.num_experts, backend=backend)).flatten()
         return torch.empty_like(places).scatter_(0, by_weight, places).view_as(experts)
 
 
@@ -110,8 +111,8 @@ def common_tokens(tokens: Tensor, mine: int, max_tokens: int | None) -> int:
 
 
 def require_on_device(holds: Tensor, message: str) -> None:
-    """On a GPU the check is a device-side assertion, which needs no host wait."""
-    if holds.is_cuda:
+    """On a GPU or in a graph the check is an assertion on the device, which needs no host wait."""
+    if holds.is_cuda or torch.compiler.is_compiling():
         torch._assert_async(holds, message)
     elif not holds:
         raise ConfigError(message)

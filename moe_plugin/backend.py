@@ -7,13 +7,14 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.notices import log_once
 from moe_plugin_kernels import Backend
+from moe_plugin_kernels.tracing import constant
 
 
 def expert_backend(config: MoEConfig, x: Tensor) -> Backend:
     if config.experts == "torch":
         return "torch"
     if config.experts == "triton":
-        if (obstacle := _obstacle(x)) and not _interpreting():
+        if (obstacle := _obstacle(x.device, x.dtype)) and not _interpreting():
             raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
         return "triton"
     backend, reason = choose_experts(config, x)
@@ -25,27 +26,29 @@ def choose_experts(config: MoEConfig, x: Tensor) -> tuple[Backend, str]:
     """What `auto` takes, and why."""
     if config.activation != "swiglu":
         return "torch", f"the Triton kernels compute swiglu, not {config.activation}"
-    obstacle = _obstacle(x)
+    obstacle = _obstacle(x.device, x.dtype)
     return ("torch", obstacle) if obstacle else ("triton", "the GPU is Ampere or newer")
 
 
 def row_backend(config: MoEConfig, x: Tensor) -> Backend:
-    """For the kernels that move rows, whoever computes the experts."""
+    """For the kernels that route and that move rows, whoever computes the experts."""
     if config.experts == "triton":
         return expert_backend(config, x)
-    return "torch" if _obstacle(x) else "triton"
+    return "torch" if _obstacle(x.device, x.dtype) else "triton"
 
 
-def _obstacle(x: Tensor) -> str | None:
-    if not x.is_cuda:
+@constant
+def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
         return "the model is not on a GPU"
-    if x.dtype == torch.float64:
+    if dtype == torch.float64:
         return "the model is in float64"
-    if torch.cuda.get_device_capability(x.device) < (8, 0):
+    if torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than Ampere"
     return None
 
 
+@constant
 def _interpreting() -> bool:
     import triton
 

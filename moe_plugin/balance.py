@@ -45,15 +45,15 @@ class Window:
     """The whole step, as its prepass saw it."""
 
     requested: Tensor  # [N] over all ranks and microbatches
-    microbatches: int
+    microbatches: int | Tensor
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of one loss. The gradient of ℓ by the scores is `weights * load`."""
+    """One rank's part of one loss. The gradient of ℓ by a valid token's scores is `weights * load`."""
 
-    load: Tensor  # [N] or [T,N]: N·f
-    weights: Tensor  # [T,1], zero at padding
+    load: Tensor  # [N]: N·f; [T,N] for the instance scope
+    weights: Tensor | float  # [] for all tokens; [T,1] for the instance scope, zero at padding
 
 
 @dataclass
@@ -66,10 +66,7 @@ class Microbatch:
     groups: TokenGroups
     per_token: bool  # The loop sums over tokens and divides at the end of the step.
     dtype: torch.dtype
-
-    @cached_property
-    def requested(self) -> Tensor:
-        return count_routes(self.experts, self.num_experts)
+    requested: Tensor  # [N] int64: the histogram of `experts`
 
     @cached_property
     def synchronized(self) -> Tensor:
@@ -114,7 +111,7 @@ class Microbatch:
         if scope == "instance":
             assert self.documents is not None
             routes, index = self._by_document.sum(1, keepdim=True), self.documents.index
-            weights = self._weights(routes[index] * (routes > 0).sum(), 1)
+            weights = (self.experts[:, :1] >= 0).to(self.dtype) * self._weights(routes[index] * (routes > 0).sum(), 1)
             return Share(relative_load(self._by_document, self.dtype)[index], weights)
         if scope == "microbatch":
             counts = self._by_document.sum(0) if self.documents else self._by_sequence_group
@@ -126,16 +123,15 @@ class Microbatch:
         counts = earlier + self.synchronized if scope == "online_global" else self.synchronized
         return Share(relative_load(counts, self.dtype), self._weights(self.synchronized.sum(), self.groups.replicas))
 
-    def local_weights(self) -> Tensor:
+    def local_weights(self) -> Tensor | float:
         """Token weights of a mean over this rank's own tokens."""
         return self._weights(self.requested.sum(), 1 / self.groups.shards)
 
-    def _weights(self, routes: Tensor, averaged_over: float) -> Tensor:
+    def _weights(self, routes: Tensor, averaged_over: float | Tensor) -> Tensor | float:
         """1/tokens for a balance batch of `routes`, times the number of parts that the loop will average it over."""
-        valid = (self.experts[:, :1] >= 0).to(self.dtype)
         if self.per_token:
-            return valid
-        return valid * (averaged_over * self.experts.shape[1]) / routes.clamp(min=1)
+            return 1.0
+        return (averaged_over * self.experts.shape[1]) / routes.clamp(min=1).to(self.dtype)
 
 
 def narrowest_equal(scope: Scope, groups: TokenGroups, microbatches: int) -> Scope:

@@ -4,7 +4,8 @@ A forward cannot tell whether it is a recompute, an evaluation or a warm-up, but
 one backward. So that is where routes are counted, counts are reduced, and the losses' gradients arise.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, get_args
 
@@ -19,6 +20,7 @@ from moe_plugin.groups import TokenGroups
 from moe_plugin.observer import Observer
 from moe_plugin.routing import count_routes
 from moe_plugin.schedule import Schedule, ever_positive, value_at
+from moe_plugin_kernels.tracing import Handle
 
 TERMS: tuple[str, ...] = (*get_args(Scope), "z")
 
@@ -42,6 +44,24 @@ class Tally:
         return self.counts[-1]
 
 
+@dataclass(frozen=True)
+class Agenda:
+    """What a step's backwards need to know of it, on the device, where a replayed CUDA graph finds it up to date."""
+
+    factors: Tensor  # [len(TERMS)] fp64: each coefficient, times the step's factor on a microbatch's loss
+    window: Tensor  # [N+1] int64: a `Window`'s counts and then its microbatches, which are 0 if there is none
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What the router's kernel makes of one rank's microbatch. Padding counts for nothing."""
+
+    experts: Tensor  # [T,K] int64; -1 at padding
+    weights: Tensor  # [T,K]
+    counts: Tensor  # [N+1] int64: requested routes, then the tokens with a logit that is not finite
+    sums: Tensor  # [N+2] fp64: over tokens, of the scores, of the squared log-sum-exps, and of 1
+
+
 class Balancer(nn.Module):
     """Driven by a `Step`. `groups` defaults to plain data parallelism.
 
@@ -63,12 +83,13 @@ class Balancer(nn.Module):
         self.balance, self.control, self.z_loss_coeff = config.balance, config.bias, config.z_loss_coeff
         self.register_buffer("bias", torch.zeros(config.num_experts, dtype=torch.float32))
         self._groups, self._loop_scale, self._per_token = groups, loop_scale, per_token
-        self._tally: Tally | None = None
+        self._state: tuple[Tally, Agenda] | None = None
+        self.handle = Handle(self)
         self.number = 0  # of the current optimizer step
-        self.step_scale: Tensor | float | None = None  # None outside a step
-        self.microbatches = 0  # counted in this step
-        self.prepass: list[Tensor] | None = None  # each forward's requested counts, while a prepass runs
-        self.window: Window | None = None
+        self._step_scale: Tensor | float | None = None
+        self.microbatches = 0  # counted in this step; the replay of a CUDA graph goes unseen here
+        self.prepass = None
+        self._window: Window | None = None
         self.observer: Observer | None = None
 
     @property
@@ -76,14 +97,51 @@ class Balancer(nn.Module):
         return self._groups or TokenGroups.data_parallel()
 
     @property
+    def step_scale(self) -> Tensor | float | None:
+        """The factor on each microbatch's loss; None outside a step. Setting it reads the schedules at `number`."""
+        return self._step_scale
+
+    @step_scale.setter
+    def step_scale(self, scale: Tensor | float | None) -> None:
+        self._step_scale = scale
+        self._write_agenda()
+
+    @property
+    def prepass(self) -> list[Tensor] | None:
+        """Each forward's requested counts, while a prepass runs."""
+        return self._prepass
+
+    @prepass.setter
+    def prepass(self, forwards: list[Tensor] | None) -> None:
+        # A compiled forward reads the flag, as it would be compiled again for each length of the list.
+        self._prepass, self.in_prepass = forwards, forwards is not None
+
+    @property
+    def window(self) -> Window | None:
+        return self._window
+
+    @window.setter
+    def window(self, window: Window | None) -> None:
+        self._window = window
+        self._write_agenda()
+
+    @property
     def tally(self) -> Tally:
-        if self._tally is None or self._tally.counts.device != self.bias.device:
-            self._tally = Tally(
-                self.bias.new_zeros(2 * len(self.bias) + 1, dtype=torch.int64),
-                self.bias.new_zeros(len(TERMS), 2, dtype=torch.float64),
-                self.bias.new_zeros(len(self.bias), dtype=torch.int64),
-            )
-        return self._tally
+        return self._on_device()[0]
+
+    @property
+    def _agenda(self) -> Agenda:
+        return self._on_device()[1]
+
+    def _on_device(self) -> tuple[Tally, Agenda]:
+        """These tensors only ever change in place, since a CUDA graph holds their addresses."""
+        if self._state is None or self._state[0].counts.device != self.bias.device:
+            size = len(self.bias)
+            whole, real = (functools.partial(self.bias.new_zeros, dtype=kind) for kind in (torch.int64, torch.float64))
+            tally = Tally(whole(2 * size + 1), real(len(TERMS), 2), whole(size))
+            self._state = tally, Agenda(real(len(TERMS)), whole(size + 1))
+            self._write_agenda()
+        return self._state
 
     @property
     def coefficients(self) -> dict[str, Schedule]:
@@ -95,72 +153,67 @@ class Balancer(nn.Module):
     def _idle(self) -> bool:
         return self.step_scale is None and self._loop_scale is None and not (self.coefficients or self.control.moves)
 
-    def forward(
-        self, weights: Tensor, logits: Tensor, scores: Tensor, experts: Tensor, documents: Documents | None
-    ) -> Tensor:
-        """`weights [T,K]` unchanged, with the counting and the losses hung on their backward."""
-        if self.prepass is not None:
-            self.prepass.append(count_routes(experts, len(self.bias)))
-            return weights
-        if not (self.training and torch.is_grad_enabled()):
-            return weights
-        if self._idle and self.observer is None:
-            return weights
-        if (self.control.moves or self.observer) and not weights.requires_grad:
-            weights = weights.detach().requires_grad_()  # A frozen router's routes still steer the bias.
-        z = logits.logsumexp(1, keepdim=True).square() if ever_positive(self.z_loss_coeff) else None
-        needed = scores if self.balance.losses else scores.detach() if self.observer else None
-        non_finite = (~logits.isfinite().all(1) & (experts[:, 0] >= 0)).sum()
-        return _CountInBackward.apply(weights, needed, z, experts, non_finite, documents, self)
+    def count_drops(self, dropped: Tensor) -> None:
+        """In backward: add `dropped [N]` to the step's counters."""
+        if self.step_scale is not None or self._loop_scale:
+            self.tally.routes[1].add_(dropped)
 
-    def count_drops(self, weights: Tensor, dropped: Tensor) -> None:
-        """Add `dropped [N]` to the step's counters if `weights` ever see a backward."""
-        if self.training and weights.requires_grad and (self.step_scale is not None or self._loop_scale):
+    def count_routed(
+        self, routed: Routed, scores: Callable[[], Tensor], documents: Documents | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """In backward: count one microbatch. `scores` gives `[T,N]`, if the instance scope or an observer needs them.
 
-            def count(_: Tensor) -> None:
-                self.tally.routes[1] += dropped
-
-            weights.register_hook(count)
+        Returns the objective's gradients by a valid token's scores (`[N]` or `[T,N]`) and squared log-sum-exp `[]`.
+        """
+        size, dtype, scores = len(self.bias), routed.weights.dtype, functools.cache(scores)
+        requested, (mass, z_and_tokens) = routed.counts[:size], routed.sums.split([size, 2])
+        microbatch = Microbatch(routed.experts, documents, size, self.groups, self._per_token, dtype, requested)
+        if self.observer:
+            if capturing(self.bias):
+                raise ConfigError("A monitor would count nothing when this CUDA graph is replayed; close it first.")
+            self.observer.requested(microbatch, scores(), routed.weights, self.tally.synchronized)
+        if self._idle:
+            return None, None
+        factors, tally = self._factors(), self.tally
+        by_scores = by_z = None
+        for loss in self.balance.losses:
+            window = self._window_of(microbatch) if loss.scope == "exact_global" else None
+            share = microbatch.share(loss.scope, tally.synchronized, window)
+            if loss.scope == "online_global":
+                tally.synchronized.add_(microbatch.synchronized)
+            if loss.scope == "instance":
+                weights = torch.as_tensor(share.weights)
+                sums = torch.stack([(weights * share.load * scores()).sum(), weights.sum()])
+            else:
+                sums = torch.stack([(share.load * mass).sum(), z_and_tokens[1]]) * share.weights
+            tally.terms[TERMS.index(loss.scope)].add_(sums)
+            gradient = share.load * (share.weights * factors[loss.scope])
+            by_scores = gradient if by_scores is None else by_scores + gradient
+        if "z" in factors:
+            weight = microbatch.local_weights()
+            tally.terms[TERMS.index("z")].add_(z_and_tokens * weight)
+            by_z = mass.new_ones((), dtype=dtype).mul_(weight * factors["z"])
+        tally.routes[0].add_(requested)
+        tally.non_finite.add_(routed.counts[size])
+        self.microbatches += 1
+        return None if by_scores is None else by_scores.to(dtype), by_z
 
     def count(
         self,
-        scores: Tensor | None,
+        scores: Tensor,
         z: Tensor | None,
         experts: Tensor,
         documents: Documents | None,
         dtype: torch.dtype,
-        observed_weights: Tensor | None = None,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Count one microbatch. Returns the objective's gradients by `scores [T,N]` and by `z [T,1]`."""
-        microbatch = Microbatch(experts, documents, len(self.bias), self.groups, self._per_token, dtype)
-        if observed_weights is not None and scores is not None:
-            if self.observer:
-                self.observer.requested(microbatch, scores, observed_weights, self.tally.synchronized)
-            if self._idle:
-                return None, None
-        scale, tally = self._scale(), self.tally
-        by_scores = by_z = None
-        for loss in self.balance.losses:
-            if loss.scope == "exact_global" and self.window is None and self.microbatches:
-                raise ConfigError(
-                    "balance.scope=exact_global needs a routing prepass over the step's microbatches, and this loop "
-                    "ran none; use Step.prepass or moe_plugin.megatron.with_prepass, or choose online_global."
-                )
-            share = microbatch.share(loss.scope, tally.synchronized, self.window)
-            if loss.scope == "online_global":
-                tally.synchronized.add_(microbatch.synchronized)
-            assert scores is not None
-            gradient = share.weights * share.load
-            self._record(loss.scope, gradient * scores, share.weights)
-            gradient = gradient * (value_at(loss.coeff, self.number) * scale)
-            by_scores = gradient if by_scores is None else by_scores + gradient
-        if z is not None:
-            weights = microbatch.local_weights()
-            self._record("z", weights * z, weights)
-            by_z = weights * (value_at(self.z_loss_coeff, self.number) * scale)
-        tally.routes[0] += microbatch.requested
-        self.microbatches += 1
-        return by_scores, by_z
+        weights: Tensor,
+    ) -> None:
+        """Count a microbatch of another router, from its `scores [T,N]` and squared log-sum-exps `z [T,1]`."""
+        valid = experts[:, :1] >= 0
+        columns = torch.cat([scores, torch.zeros_like(valid) if z is None else z, valid], 1)
+        non_finite = (scores.sum(1, keepdim=True).isnan() & valid).sum(0)
+        counts = torch.cat([count_routes(experts, len(self.bias)), non_finite])
+        routed = Routed(experts, weights.to(dtype), counts, columns.where(valid, 0).sum(0).double())
+        self.count_routed(routed, lambda: scores, documents)
 
     def move_bias(self, requested: Tensor, skipped: Tensor | bool) -> None:
         """Apply the controller to the whole step's `requested [N]`, in place, since savers hold the tensor."""
@@ -175,21 +228,46 @@ class Balancer(nn.Module):
     def close_step(self) -> None:
         for counter in vars(self.tally).values():
             counter.zero_()
-        self.microbatches, self.window, self.step_scale = 0, None, None
+        self.microbatches, self._window, self.step_scale = 0, None, None
         self.number += 1
 
-    def _scale(self) -> Tensor | float:
+    def _factors(self) -> Mapping[str, Tensor | float]:
+        """Each enabled term's coefficient, times the loop's factor on this microbatch's loss."""
         if self._loop_scale is not None:
-            return self._loop_scale(self.step_scale)
+            scale = self._loop_scale(self.step_scale)
+            scale = scale.reshape(()) if isinstance(scale, Tensor) else scale
+            return {term: value_at(coeff, self.number) * scale for term, coeff in self.coefficients.items()}
         if self.step_scale is None:
             raise ConfigError(
                 "This MoE layer has a balance loss, a z-loss or a bias rate, and nothing drives it; call Step.begin "
                 "and Step.end around each step, or give the Trainer the LoadBalancing and ExpertBiasUpdate callbacks."
             )
-        return self.step_scale
+        return {term: self._agenda.factors[TERMS.index(term)] for term in self.coefficients}
 
-    def _record(self, term: str, weighted: Tensor, weights: Tensor) -> None:
-        self.tally.terms[TERMS.index(term)] += torch.stack([weighted.sum(), weights.sum()])
+    def _window_of(self, microbatch: Microbatch) -> Window | None:
+        if capturing(self.bias):
+            # The graph will serve steps with and without a prepass, so the device chooses.
+            requested, microbatches = self._agenda.window[:-1], self._agenda.window[-1]
+            return Window(requested.where(microbatches > 0, microbatch.synchronized), microbatches.clamp(min=1))
+        if self.window is None and self.microbatches:
+            raise ConfigError(
+                "balance.scope=exact_global needs a routing prepass over the step's microbatches, and this loop "
+                "ran none; use Step.prepass or moe_plugin.megatron.with_prepass, or choose online_global."
+            )
+        return self.window
+
+    def _write_agenda(self) -> None:
+        """By fills, which unlike a copy from the host wait for nothing."""
+        agenda, scale = self._agenda, self._step_scale
+        if scale is not None and self._loop_scale is None:
+            for term, coeff in self.coefficients.items():
+                factor = agenda.factors[TERMS.index(term)]
+                factor.fill_(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
+                factor.mul_(value_at(coeff, self.number))
+        if "exact_global" in self.coefficients:
+            agenda.window[-1].fill_(self._window.microbatches if self._window else 0)
+            if self._window:
+                agenda.window[:-1].copy_(self._window.requested)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Follow the model to its device, never to its dtype: bf16 cannot hold steps of 0.001.
@@ -202,26 +280,5 @@ class Balancer(nn.Module):
         self.bias = self.bias.float()  # Loading with `assign=True` takes the checkpoint's dtype.
 
 
-class _CountInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        weights: Tensor,
-        scores: Tensor | None,
-        z: Tensor | None,
-        experts: Tensor,
-        non_finite: Tensor,
-        documents: Documents | None,
-        balancer: Balancer,
-    ) -> Tensor:
-        ctx.save_for_backward(scores, z, experts, non_finite, weights if balancer.observer else None)
-        ctx.documents, ctx.balancer = documents, balancer
-        return weights.view_as(weights)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        scores, z, experts, non_finite, weights = ctx.saved_tensors
-        ctx.balancer.tally.non_finite.add_(non_finite)
-        by_scores, by_z = ctx.balancer.count(scores, z, experts, ctx.documents, by_weights.dtype, weights)
-        return by_weights, by_scores, by_z, None, None, None, None
+def capturing(state: Tensor) -> bool:
+    return state.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -63,14 +63,14 @@ class MoE(nn.Module):
         self._check(x, padding_mask, document_ids)
         tokens = x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()
+        if padding is not None:
+            tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
         by_instance = "instance" in self.router.balancer.coefficients
-        routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None)
+        routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None, zeroed=True)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
         transfer = self.transport.start(tokens, routes, self.router.balancer, x.shape[:-1])
-        shared = None
-        if self.shared is not None:
-            shared = self.shared(tokens if padding is None else tokens.masked_fill(padding[:, None], 0))
+        shared = None if self.shared is None else self.shared(tokens)
         y = transfer.combine(self.experts(transfer.wait()))
         return (y if shared is None else y.add(shared, alpha=self.shared_scale)).view(x.shape)
 

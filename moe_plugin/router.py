@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin.agreement import require_same
+from moe_plugin.backend import row_backend
 from moe_plugin.balance import Documents
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
+from moe_plugin.counting import route_and_count
 from moe_plugin.groups import Group, group_size
-from moe_plugin.routing import route, weigh
 from moe_plugin.track import Track, refuse_late_recompute
+from moe_plugin_kernels.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,11 @@ class Router(nn.Module):
             require_same(vars(self.options) | current, group)
             self._agreed = group_size(group)
 
-    def forward(self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None) -> Any:
-        """`x [T,H]`; `padding [T]` is True at tokens that request nothing."""
-        if padding is not None:
+    def forward(
+        self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None, *, zeroed: bool = False
+    ) -> Any:
+        """`x [T,H]`; `padding [T]` is True at tokens that request nothing, and which may already be `zeroed`."""
+        if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
         with torch.autocast(x.device.type, enabled=False):
             return self._request(self.logits(x), padding, documents)
@@ -54,21 +58,23 @@ class Router(nn.Module):
         return _WideLinear.apply(x, self.weight)
 
     def _request(self, logits: Tensor, padding: Tensor | None, documents: Documents | None) -> RequestedRoutes:
-        config, in_prepass = self.options, self.balancer.prepass is not None
+        config, in_prepass, forced = self.options, self.balancer.in_prepass, None
         if self.track is not None and self.track.replaying:
-            routes = weigh(logits, self.track.read(logits, config.top_k, in_prepass), config.score)
-        else:
-            if self.replayed:
-                refuse_late_recompute(self.replayed, logits)
-            groups = {key: getattr(config, key) for key in ("num_groups", "group_top_k", "group_score_k")}
-            routes = route(logits, config.top_k, config.score, self.balancer.bias, **groups)
-            if self.track is not None:
-                self.track.write(routes.experts, in_prepass)
-        experts = routes.experts
-        weights = self.routed_scale * (routes.probs if config.normalize else routes.affinities)
-        if padding is not None:
-            experts, weights = experts.masked_fill(padding[:, None], -1), weights.masked_fill(padding[:, None], 0)
-        return RequestedRoutes(experts, self.balancer(weights, logits, routes.scores, experts, documents))
+            forced = self.track.read(logits, config.top_k, in_prepass)
+        elif self.replayed:
+            refuse_late_recompute(self.replayed, logits)
+        backend = row_backend(config, logits) if logits.dtype == torch.float32 else "torch"
+        experts, weights = route_and_count(self.balancer, self._rule(), logits, padding, forced, documents, backend)
+        if self.track is not None and forced is None:
+            # Padding gets the first experts, so that a recording can be replayed under any mask.
+            self.track.write(experts.where(experts >= 0, torch.arange(config.top_k, device=experts.device)), in_prepass)
+        return RequestedRoutes(experts, weights)
+
+    def _rule(self) -> Rule:
+        config, terms = self.options, self.balancer.coefficients
+        groups = config.num_groups, config.group_top_k, config.group_score_k or config.top_k // config.group_top_k
+        pooled = any(term not in ("instance", "z") for term in terms)
+        return Rule(config.top_k, config.score, config.normalize, self.routed_scale, *groups, pooled, "z" in terms)
 
 
 def routers_in(model: nn.Module | Sequence[nn.Module]) -> dict[str, Router]:

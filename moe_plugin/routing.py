@@ -9,6 +9,9 @@ from torch import Tensor
 
 from moe_plugin.config import Score
 from moe_plugin.errors import ConfigError, nearest
+from moe_plugin_kernels import count_slots
+from moe_plugin_kernels.rule import Rule
+from moe_plugin_kernels.torch_ops.select import select
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ def route(
     if group_score_k is not None and not 1 <= group_score_k <= size:
         raise ConfigError(f"group_score_k={group_score_k} must be between 1 and the {size} experts of a group.")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    groups = num_groups, group_top_k, group_score_k or top_k // group_top_k
-    return weigh(logits, _select(logits.detach(), top_k, score, bias, *groups), score)
+    summed = group_score_k or top_k // group_top_k
+    rule = Rule(top_k, score, num_groups=num_groups, group_top_k=group_top_k, group_score_k=summed)
+    return weigh(logits, select(logits.detach(), bias, rule), score)
 
 
 def weigh(logits: Tensor, experts: Tensor, score: Score) -> Routes:
@@ -56,34 +60,14 @@ def weigh(logits: Tensor, experts: Tensor, score: Score) -> Routes:
     return Routes(experts, selected.softmax(1), affinities, scores)
 
 
+def scores_of(logits: Tensor, score: str) -> Tensor:
+    """`Routes.scores` alone."""
+    return (F.logsigmoid(logits) if score == "sigmoid" else logits).softmax(1)
+
+
 def count_routes(experts: Tensor, bins: int) -> Tensor:
     """The int64 histogram `[bins]` of `experts`, less those that are -1. Unlike `bincount`, it needs no host wait."""
-    index = experts.flatten().long() + 1
-    return index.new_zeros(bins + 1).scatter_add_(0, index, torch.ones_like(index))[1:]
-
-
-def _select(
-    logits: Tensor, top_k: int, score: Score, bias: Tensor | None, num_groups: int, group_top_k: int, group_score_k: int
-) -> Tensor:
-    if bias is None and group_top_k == num_groups:
-        return _ranking(logits)[:, :top_k].contiguous()
-    values = logits if score == "topk_softmax" else logits.sigmoid() if score == "sigmoid" else logits.softmax(1)
-    if bias is not None:
-        values = values + bias
-    if group_top_k < num_groups:
-        grouped = values.unflatten(1, (num_groups, -1))
-        merit = grouped.topk(group_score_k).values.sum(2)
-        barred = torch.ones_like(merit, dtype=torch.bool).scatter_(1, _ranking(merit)[:, :group_top_k], False)
-        values = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
-    if score == "topk_softmax":
-        return _ranking(values)[:, :top_k].contiguous()
-    # Saturated scores round to one value; ranking by logit first keeps their true order.
-    by_logit = _ranking(logits)
-    return by_logit.gather(1, _ranking(values.gather(1, by_logit))[:, :top_k])
-
-
-def _ranking(values: Tensor) -> Tensor:
-    return values.argsort(dim=1, descending=True, stable=True)
+    return count_slots(experts, bins)
 
 
 def _check(logits: Tensor, top_k: int, score: str, bias: Tensor | None, num_groups: int, group_top_k: int) -> None:

@@ -1,11 +1,14 @@
 """Host waits and peak memory with the Triton experts. On a CPU, Triton's interpreter runs the same launch code."""
 
+import gc
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
+from triton.runtime.interpreter import GridExecutor
 
 from integration.core.parity import DISPATCHERS, case, device, shard
 from integration.ranks import run_ranks
@@ -49,6 +52,7 @@ def waits_in_a_step(dispatcher, experts="triton"):
     layer = whole.to(device()) if dispatcher == "local" else shard(whole)
     x = randn(8, 12).to(device(), dtype()).requires_grad_()
     step, places = Step(layer), torch.arange(8, device=device())
+    step.begin()  # The first one compares the ranks' options.
 
     def train():
         step.begin()
@@ -82,7 +86,19 @@ def peak_bytes(function):
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    launch = GridExecutor.__call__
+
+    def launch_and_release(*arguments, **options):
+        """The interpreter leaves its arguments in reference cycles, which a GPU's launch does not."""
+        launch(*arguments, **options)
+        gc.collect()
+
+    gc.collect()
+    gc.freeze()  # Keeps those collections quick.
+    with (
+        mock.patch.object(GridExecutor, "__call__", launch_and_release),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
+    ):
         function()
     events = (event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]")
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

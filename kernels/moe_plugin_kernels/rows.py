@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Backend, operations
+from . import library
+from .backend import Backend
 from .slots import SlotOrder
 
 
@@ -31,7 +32,7 @@ class _GatherRows(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, slots: SlotOrder, backend: Backend) -> Tensor:
         ctx.save_for_backward(slots.order, slots.position, slots.offsets)
         ctx.backend = backend
-        return operations(backend).gather_rows(x.contiguous(), slots)
+        return library.gather_rows(x, slots.tensors, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -43,7 +44,7 @@ class _SumRows(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, slots: SlotOrder, backend: Backend) -> Tensor:
         ctx.save_for_backward(slots.order, slots.position, slots.offsets)
         ctx.backend = backend
-        return operations(backend).sum_rows(rows.contiguous(), slots)
+        return library.sum_rows(rows, slots.tensors, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

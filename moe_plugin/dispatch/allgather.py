@@ -20,7 +20,7 @@ class AllGatherDispatcher:
         tokens = common_tokens(kept.tokens, len(x), setup.max_tokens)
         local = gathered(padded(kept.experts.int(), tokens, -1), setup.group) - setup.rank * setup.local_experts
         local = local.masked_fill((local < 0) | (local >= setup.local_experts), -1)
-        slots = sort_slots(local, setup.local_experts, setup.reserved_rows(tokens))
+        slots = sort_slots(local, setup.local_experts, setup.reserved_rows(tokens), backend=setup.backend)
         return ExchangeTransfer(_SortedGather(setup.group, len(x), tokens, slots), x, kept.weights)
 
 

@@ -1,7 +1,6 @@
 """Each kept route's row goes to its owner in one all-to-all: any backend, any number of nodes, one host wait."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -27,28 +26,22 @@ class _AllToAll:
         by_owner = kept.kept.unflatten(1, (setup.ranks, setup.local_experts))  # [sources,ranks,E]
         self.arriving = by_owner[:, setup.rank].flatten()  # Rows arrive by source, then by expert.
         # Not to be read before the transfer's host wait.
-        self.traffic = by_owner.sum(2).to("cpu", non_blocking=True)
+        self.traffic = by_owner.sum(2).to("cpu", non_blocking=not torch.compiler.is_compiling())
+        self.outgoing: tuple[SlotOrder, ...] = ()  # The send order for rows (K slots each), and for their weights.
 
-    @cached_property
-    def sent(self) -> list[int]:
-        return self.traffic[self.setup.rank].tolist()
-
-    @cached_property
-    def received(self) -> list[int]:
-        return self.traffic[:, self.setup.rank].tolist()
-
-    @cached_property
-    def outgoing(self) -> tuple[SlotOrder, SlotOrder]:
-        """The send order for rows (K slots each), and for their weights (one each)."""
-        rows = sort_slots(self.experts, self.setup.num_experts, sum(self.sent))
-        return rows, replace(rows, position=rows.position.view(-1, 1))
-
-    @cached_property
-    def slots(self) -> SlotOrder:
+    def _plan(self) -> None:
+        setup = self.setup
+        self.sent, self.received = self.traffic[setup.rank].tolist(), self.traffic[:, setup.rank].tolist()
+        for size in (*self.sent, *self.received):
+            torch._check(size >= 0)  # A compiler cannot know.
+        rows = sort_slots(self.experts, setup.num_experts, sum(self.sent), backend=setup.backend)
+        self.outgoing = rows, replace(rows, position=rows.position.view(-1, 1))
         splits = torch.repeat_interleave(self.arriving, output_size=sum(self.received))
-        return sort_slots(splits[:, None] % self.setup.local_experts, self.setup.local_experts)
+        self.slots = sort_slots(splits[:, None] % setup.local_experts, setup.local_experts, backend=setup.backend)
 
     def send(self, *tokens: Tensor) -> Rows:
+        if not self.outgoing:
+            self._plan()
         columns = (tokens[0], *(weights.reshape(-1, 1) for weights in tokens[1:]))
         packed = [gather_rows(t, s, backend=self.setup.backend) for t, s in zip(columns, self.outgoing, strict=False)]
         return tuple(self._all_to_all(rows, self.sent, self.received) for rows in packed)

@@ -45,8 +45,9 @@ class ExchangeTransfer:
         self._exchange = exchange
         self._tokens: Rows = (x, weights)
         self._received: Rows | None = None
-        self._started = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
-        if not (after_host_wait and x.is_cuda):
+        overlap = x.is_cuda and not torch.compiler.is_compiling()  # A compiler orders the work itself.
+        self._started = torch.cuda.current_stream(x.device).record_event() if overlap else None
+        if not (after_host_wait and overlap):
             self._received = self._send()
 
     def wait(self) -> Work:

@@ -14,7 +14,8 @@ class LocalDispatcher:
         self.setup = setup
 
     def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
-        slots = sort_slots(kept.experts, self.setup.num_experts, self.setup.reserved_rows(len(x)))
+        setup = self.setup
+        slots = sort_slots(kept.experts, setup.num_experts, setup.reserved_rows(len(x)), backend=setup.backend)
         return _InPlace(Work(x, kept.weights, slots))
 
 

@@ -26,6 +26,7 @@ class Placement:
 
     nodes: int
     peer_access: bool  # Each rank has a GPU of its own, and can address all the others.
+    cut_off: bool  # Some rank sees another's GPU, and cannot address it.
 
 
 def locate(group: dist.ProcessGroup) -> Placement:
@@ -36,7 +37,8 @@ def locate(group: dist.ProcessGroup) -> Placement:
         apart = len(set(nodes)) == 1 and None not in devices and len(set(devices)) == len(devices)
         visible = apart and max(devices) < torch.cuda.device_count()
         reaches = visible and all(d == device or torch.cuda.can_device_access_peer(device, d) for d in devices)
-        _placements[group] = Placement(len(set(nodes)), all(_from_all(reaches, group)))
+        reach, cut_off = zip(*_from_all((reaches, visible and not reaches), group), strict=True)
+        _placements[group] = Placement(len(set(nodes)), all(reach), any(cut_off))
     return _placements[group]
 
 

@@ -19,7 +19,7 @@ class DispatchSetup:
     top_k: int
     max_tokens: int | None  # a bound on every rank's T
     budget: int | None  # a bound on the routes kept for one rank; None if dropless
-    backend: Backend  # for the kernels that move rows
+    backend: Backend  # for the kernels that sort and move rows
 
     @property
     def ranks(self) -> int:

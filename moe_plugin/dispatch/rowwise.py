@@ -5,17 +5,22 @@ their rows into ordinary tensors, so peer memory holds nothing that backward nee
 be in flight.
 """
 
+import contextlib
 import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from moe_plugin.admission import KeptRoutes, common_tokens, places_in_split
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
 from moe_plugin.dispatch.peer_memory import ALIGNMENT, PeerMemory
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer
-from moe_plugin_kernels import Peers, SlotOrder, pull_rows, sort_slots
+from moe_plugin_kernels import SlotOrder, pull_rows, sort_slots
+from moe_plugin_kernels.tracing import operator
 
 
 class RowwiseDispatcher:
@@ -43,13 +48,15 @@ def scratch_regions(setup: DispatchSetup, tokens: int, row_bytes: int, weight_by
 class _Rowwise:
     def __init__(self, setup: DispatchSetup, x: Tensor, kept: KeptRoutes) -> None:
         assert setup.group is not None
-        self.setup, self.group = setup, setup.group
+        self.setup = setup
         tokens = common_tokens(kept.tokens, len(x), setup.max_tokens)
-        *self.starts, self.size = scratch_regions(setup, tokens, x.shape[1] * x.itemsize, kept.weights.itemsize)
-        PeerMemory.of(self.group, x.device, self.size)  # Allocate on the caller's stream, not on the side stream.
+        regions = scratch_regions(setup, tokens, x.shape[1] * x.element_size(), kept.weights.element_size())
+        self.scratch = setup.group.group_name, regions, setup.backend
+        if not torch.compiler.is_compiling():
+            PeerMemory.of(setup.group, x.device, regions[-1])  # Allocate on the caller's stream, not the side stream.
 
         # As a source: where each of this rank's routes [T,K] lies at its owner.
-        outgoing = sort_slots(kept.experts, setup.num_experts)
+        outgoing = sort_slots(kept.experts, setup.num_experts, backend=setup.backend)
         row = first_rows(kept.kept)[setup.rank][kept.experts] + places_in_split(kept.experts, outgoing)
         self.send_order = outgoing.order
         self.owner = (kept.experts // setup.local_experts).clamp(min=0).int()
@@ -69,24 +76,68 @@ class _Rowwise:
         self.slots = SlotOrder(rows.flatten().int(), rows.masked_fill(spare, -1).int(), offsets.int())
 
     def send(self, *tokens: Tensor) -> Rows:
-        tensors, starts = list(tokens), self.starts[: len(tokens)]
-        if self.source_slot is None:
-            tensors, starts = [*tensors, self.send_order], [*starts, self.starts[2]]
-        with PeerMemory.of(self.group, tokens[0].device, self.size).published(tensors, starts) as peers:
-            if self.source_slot is None:
-                slot = self._pull(peers, 2, self.source, self.source_place, 1, torch.int32)
-                self.source_slot = slot.masked_fill(self.source_place < 0, -1)
-            x, token = tokens[0], self.source_slot // self.setup.top_k  # Rounding down keeps -1.
-            rows = self._pull(peers, 0, self.source, token, x.shape[1], x.dtype)
-            return rows, *(self._pull(peers, 1, self.source, self.source_slot, 1, w.dtype) for w in tokens[1:])
+        first = self.source_slot is None
+        order, index = (self.send_order, self.source_place) if first else (None, self.source_slot)
+        rows = _rowwise_send(list(tokens), order, self.source, index, self.setup.top_k, *self.scratch)
+        if first:
+            self.source_slot = rows.pop()
+        return tuple(rows)
 
     def fetch(self, *received: Tensor) -> Rows:
-        y, owner, row = received[0], self.owner.view(-1, 1), self.owner_row.view(-1, 1)
-        with PeerMemory.of(self.group, y.device, self.size).published(received, self.starts[: len(received)]) as peers:
-            sums = self._pull(peers, 0, self.owner, self.owner_row, y.shape[1], y.dtype)
-            return sums, *(self._pull(peers, 1, owner, row, 1, w.dtype).view_as(self.owner) for w in received[1:])
+        return tuple(_rowwise_fetch(list(received), self.owner, self.owner_row, *self.scratch))
 
-    def _pull(self, peers: Peers, region: int, rank: Tensor, row: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        return pull_rows(
-            peers, rank, row, start=self.starts[region], width=width, dtype=dtype, backend=self.setup.backend
+
+def _sent(tokens: list[Tensor], order: Tensor | None, source: Tensor, *_: Any) -> list[Tensor]:
+    rows = [
+        tensor.new_empty(source.shape[0], width) for tensor, width in zip(tokens, (tokens[0].shape[1], 1), strict=False)
+    ]
+    return rows if order is None else [*rows, torch.empty_like(source)]
+
+
+@operator(_sent, stateful=True)
+def _rowwise_send(
+    tokens: list[Tensor],
+    order: Tensor | None,
+    source: Tensor,
+    index: Tensor,
+    top_k: int,
+    group: str,
+    regions: list[int],
+    backend: str,
+) -> list[Tensor]:
+    """`index [S,1]` holds slots of each row's `source` or, given the send `order`, places in that.
+
+    The slots that the places stand for are then the last result.
+    """
+    published = dict(enumerate(tokens)) | ({} if order is None else {2: order})
+    with _published(published, group, regions, backend) as pull:
+        slot = index if order is None else pull(2, source, index, 1).masked_fill(index < 0, -1)
+        rows = [pull(0, source, slot // top_k, tokens[0].shape[1])]  # Rounding down keeps -1.
+        rows += [pull(1, source, slot, 1) for _ in tokens[1:]]
+    return rows if order is None else [*rows, slot]
+
+
+def _fetched(received: list[Tensor], owner: Tensor, *_: Any) -> list[Tensor]:
+    y, *weights = received
+    return [y.new_empty(owner.shape[0], y.shape[1]), *(column.new_empty(owner.shape) for column in weights)]
+
+
+@operator(_fetched, stateful=True)
+def _rowwise_fetch(
+    received: list[Tensor], owner: Tensor, row: Tensor, group: str, regions: list[int], backend: str
+) -> list[Tensor]:
+    with _published(dict(enumerate(received)), group, regions, backend) as pull:
+        sums = pull(0, owner, row, received[0].shape[1])
+        return [sums, *(pull(1, owner.reshape(-1, 1), row.reshape(-1, 1), 1).view(owner.shape) for _ in received[1:])]
+
+
+@contextlib.contextmanager
+def _published(
+    tensors: dict[int, Tensor], group: Any, regions: list[int], backend: Any
+) -> Iterator[Callable[..., Tensor]]:
+    """Put `tensors` into their regions. Yields `pull(region, rank, row, width)`, which reads all ranks'."""
+    memory = PeerMemory.of(_resolve_process_group(group), tensors[0].device, regions[-1])
+    with memory.published(list(tensors.values()), [regions[region] for region in tensors]) as peers:
+        yield lambda region, rank, row, width: pull_rows(
+            peers, rank, row, start=regions[region], width=width, dtype=tensors[region].dtype, backend=backend
         )

@@ -1,6 +1,6 @@
 """Admit and dispatch: the way from a router's requests to the experts' work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +9,15 @@ from moe_plugin.admission import Admission, KeptRoutes, check_tokens, common_tok
 from moe_plugin.backend import row_backend
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
+from moe_plugin.counting import counting_drops
 from moe_plugin.dispatch.allgather import Gather
-from moe_plugin.dispatch.choice import build_dispatcher, check_dispatcher
+from moe_plugin.dispatch.choice import BUILT_IN, build_dispatcher, check_dispatcher
 from moe_plugin.dispatch.exchange import linear_map
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
 from moe_plugin.router import RequestedRoutes
-from moe_plugin.routing import count_routes
+from moe_plugin_kernels import count_slots
 
 
 class Transport(nn.Module):
@@ -47,10 +48,15 @@ class Transport(nn.Module):
             mine = slice(group_rank(pool.group) * pool.tokens, (group_rank(pool.group) + 1) * pool.tokens)
             x, weights = linear_map(pool.send, pool.fetch, x, routes.weights)
             routes = RequestedRoutes(gathered(padded(routes.experts, pool.tokens, -1), pool.group), weights)
-        kept: KeptRoutes = self.admission(routes)
+        backend = row_backend(self.options, x)
+        kept: KeptRoutes = self.admission(routes, backend=backend)
         if self.admission.policy is not None:
-            dropped = count_routes(routes.experts[mine].masked_fill(~kept.lost[mine], -1), self.options.num_experts)
-            balancer.count_drops(kept.weights, dropped)
+            if pool is None:
+                dropped = (kept.requested - kept.kept)[group_rank(self.expert_group)]
+            else:
+                refused = routes.experts[mine].where(kept.lost[mine], -1)
+                dropped = count_slots(refused, self.options.num_experts, backend=backend)
+            kept = replace(kept, weights=counting_drops(balancer, kept.weights, dropped))
         if balancer.observer:
             lost = None if self.admission.policy is None else kept.lost[mine][: len(own.experts)]
             balancer.observer.admitted(own, lost, shape or own.experts.shape[:1], (kept.requested, kept.kept))
@@ -66,19 +72,24 @@ class Transport(nn.Module):
         return Gather(self.width_group, len(x), common_tokens(tokens, len(x), max_tokens))
 
     def _dispatcher(self, x: Tensor) -> Dispatcher:
+        if torch.compiler.is_compiling() and self.options.dispatcher in ("auto", *BUILT_IN):
+            return self._build(x)  # A graph that filled the cache would be compiled again for the second call.
         # A module learns its device only when it is called.
         if (x.device, x.dtype) not in self._dispatchers:
-            config, policy = self.options, self.admission.policy
-            setup = DispatchSetup(
-                group=self.expert_group,
-                num_experts=config.num_experts,
-                top_k=config.top_k,
-                max_tokens=self.admission.max_tokens,
-                budget=policy.rows if policy else None,
-                backend=row_backend(config, x),
-            )
-            self._dispatchers[x.device, x.dtype] = build_dispatcher(config.dispatcher, setup, x.device)
+            self._dispatchers[x.device, x.dtype] = self._build(x)
         return self._dispatchers[x.device, x.dtype]
+
+    def _build(self, x: Tensor) -> Dispatcher:
+        config, policy = self.options, self.admission.policy
+        setup = DispatchSetup(
+            group=self.expert_group,
+            num_experts=config.num_experts,
+            top_k=config.top_k,
+            max_tokens=self.admission.max_tokens,
+            budget=policy.rows if policy else None,
+            backend=row_backend(config, x),
+        )
+        return build_dispatcher(config.dispatcher, setup, x.device)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moe_plugin.balance import Documents
 from moe_plugin.balancer import Balancer
 from moe_plugin.config import MoEConfig
+from moe_plugin.counting import counting_drops
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.loop import Loop
@@ -156,8 +157,7 @@ class PluginRouter(Router):
             drop_policy=config.moe_token_drop_policy,
             pad_to_capacity=config.moe_pad_expert_input_to_capacity,
         )
-        self.balancer.count_drops(weights, (chosen & ~kept).sum(0))
-        return weights, kept
+        return counting_drops(self.balancer, weights, (chosen & ~kept).sum(0)), kept
 
 
 def lost_routes(experts: Tensor, kept: Tensor) -> Tensor:

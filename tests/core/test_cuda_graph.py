@@ -1,23 +1,29 @@
-"""Balancing under a captured forward and backward."""
+"""Balancing under a captured forward and backward. On a CPU, a `Tape` of the Triton path stands for the graph."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
-from moe_plugin import MoE, MoEConfig, Step
+from moe_plugin import ConfigError, MoE, MoEConfig, Step, balancer
+from moe_plugin.diagnostics import Monitor
+from tests.core.tape import Tape
+
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
+each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def captured(run, x):
-    """On a CPU, the same warm-up and then the call itself, which rehearses the rest of the test."""
     if not x.is_cuda:
-        run()
-        return run
+        with mock.patch.object(balancer, "capturing", lambda state: True):
+            return Tape().record(run).replay
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for _ in range(3):
-            run()
+        run()
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         run()
@@ -25,32 +31,56 @@ def captured(run, x):
 
 
 def history(layer, windows, capture):
-    step, x = Step(layer), windows[0, 0].clone()
+    """Each step has its own number, coefficients, loss scale and number of microbatches."""
+    step, x = Step(layer), windows[0][0].clone()
     gradient = torch.zeros_like(layer.router.weight)
 
     def run():
         gradient.add_(torch.autograd.grad(layer(x).float().square().mean(), layer.router.weight)[0])
 
-    step.begin(2)
+    def begin(window, **options):
+        step.begin(len(window), **options)
+        if step.needs_prepass:
+            with step.prepass():
+                for batch in window:
+                    layer(batch)
+
+    begin(windows[0])
     microbatch = captured(run, x) if capture else run
     step.end(skipped=True)
     gradient.zero_()
     states = []
-    for window in windows:
-        step.begin(2)
+    for number, window in enumerate(windows[1:], 1):
+        begin(window, number=2 * number, loss_scale=torch.full((1,), 4.0, device=x.device) if number % 2 else 0.5)
         for batch in window:
             x.copy_(batch)
             microbatch()
-        states += [step.end()[""].requested, layer.router.balancer.bias.clone(), gradient.clone()]
+        report = step.end()[""]
+        states += [report.requested, *report.losses.values(), layer.router.balancer.bias.clone(), gradient.clone()]
     return states
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_warm_up_and_replay_leave_the_counts_bias_and_gradient_of_eager_steps(device):
+def make(device):
     torch.manual_seed(0)
-    config = MoEConfig(64, 32, 8, 2, 32, balance={"scope": "online_global", "coeff": 0.1}, bias={"rate": 0.01})
-    layer = MoE(config).to(device, torch.bfloat16)
-    windows = torch.randn(3, 2, 2, 32, 64).to(device, torch.bfloat16)
+    balance = {"scope": "online_global", "coeff": [[0, 0], [9, 1]], "extra": [{"scope": "exact_global", "coeff": 0.3}]}
+    schedules = {"balance": balance, "z_loss_coeff": [[0, 0.1], [9, 0]], "bias": {"rate": [[0, 0.1], [9, 0]]}}
+    layer = MoE(MoEConfig(32, 16, 4, 2, 16, experts="triton", **schedules))
+    return layer.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+@each_device
+def test_replay_leaves_the_counts_losses_bias_and_gradient_of_eager_steps(device):
+    layer = make(device)
+    windows = [torch.randn(microbatches, 2, 8, 32).to(layer.router.weight) for microbatches in (2, 2, 1)]
     eager, replayed = history(copy.deepcopy(layer), windows, False), history(layer, windows, True)
-    assert eager[0].sum() == 2 * 2 * 32 * 2
-    assert all(map(torch.equal, eager, replayed))
+    assert eager[0].sum() == 2 * 2 * 8 * 2
+    for ours, theirs in zip(replayed, eager, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@interpreted
+def test_a_monitor_refuses_to_be_captured(tmp_path):
+    layer = MoE(MoEConfig(8, 4, 4, 2))
+    Monitor(tmp_path).attach(layer)
+    with mock.patch.object(balancer, "capturing", lambda state: True), pytest.raises(ConfigError, match="close it"):
+        layer(torch.ones(3, 8)).sum().backward()

@@ -8,6 +8,7 @@ Triton cannot compile in a process that interprets, so TRITON_INTERPRET must be 
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_plugin_kernels import Peers, SlotOrder, pull_rows, swiglu_experts
+from moe_plugin_kernels import Peers, library, pull_rows, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.triton_ops import launch
 
 
@@ -35,17 +37,23 @@ class Case:
     main_grad: torch.dtype | None = None
     capability: int = 90
     tf32: bool = False
+    score: str = "softmax"
+    groups: tuple[int, int, int] = (1, 1, 1)
 
 
 CASES = {
     "bf16": Case(torch.bfloat16, 2560, 2560, 48, 4, main_grad=torch.float32),
+    "bf16-fine": Case(torch.bfloat16, 2048, 1024, 64, 8, score="topk_softmax"),
+    "bf16-finest": Case(torch.bfloat16, 2048, 512, 256, 8, score="sigmoid", groups=(8, 4, 2)),
     "fp16": Case(torch.float16, 2048, 512, 256, 1),
     "fp32": Case(torch.float32, 2048, 1024, 64, 8),
     "bf16-unaligned": Case(torch.bfloat16, 1001, 333, 7, 3, main_grad=torch.bfloat16),
     "bf16-ragged-edges": Case(torch.bfloat16, 2888, 1416, 512, 16, main_grad=torch.bfloat16),
+    "bf16-widest": Case(torch.bfloat16, 512, 256, 4096, 64),
     "bf16-narrow": Case(torch.bfloat16, 64, 24, 1, 2),
     "tf32": Case(torch.float32, 2048, 1024, 64, 1, main_grad=torch.float32, tf32=True),
     "bf16-ampere": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=80),
+    "bf16-ada": Case(torch.bfloat16, 2048, 1024, 160, 6, capability=89, groups=(8, 3, 1)),
     "bf16-blackwell": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=100),
 }
 
@@ -55,18 +63,24 @@ def meta(*shape, dtype):
 
 
 def run_layer(case, tokens, rows):
-    order, position = meta(rows, dtype=torch.int32), meta(tokens, case.top_k, dtype=torch.int32)
-    slots = SlotOrder(order, position, meta(case.experts + 1, dtype=torch.int32))
+    rule = Rule(case.top_k, case.score, case.top_k > 1, 2.5, *case.groups, True, True)
+    logits, bias = meta(tokens, case.experts, dtype=torch.float32), meta(case.experts, dtype=torch.float32)
+    experts, weights, *_ = library.route(logits, bias, meta(tokens, dtype=torch.bool), None, *rule, "triton")
+    library.route_backward(logits, experts, weights, bias, bias[0], rule.score, rule.normalize, 2.5, "triton")
+    slots = sort_slots(experts, case.experts, rows, backend="triton")
+    position = slots.position
     x = meta(tokens, case.hidden, dtype=case.dtype)
     w1 = meta(case.experts, 2 * case.width, case.hidden, dtype=case.dtype)
     w2 = meta(case.experts, case.hidden, case.width, dtype=case.dtype)
-    operands = [t.requires_grad_() for t in (x, meta(tokens, case.top_k, dtype=torch.float32), w1, w2)]
+    operands = [t.requires_grad_() for t in (x, weights, w1, w2)]
     if case.main_grad:
         # One view into DDP's buffer is aligned, and one is not.
         w1.main_grad = meta(*w1.shape, dtype=case.main_grad)
         w2.main_grad = meta(w2.numel() + 1, dtype=case.main_grad)[1:].view(w2.shape)
     out = swiglu_experts(*operands, slots, backend="triton", main_grad=case.main_grad is not None)
     torch.autograd.grad(out, operands, torch.empty_like(out))
+    pre = meta(tokens, 2 * case.width, dtype=case.dtype).requires_grad_()
+    torch.autograd.grad(swiglu_down(pre, w2[0], backend="triton"), pre, x)
     if case.main_grad:  # inference needs one more kernel, which some of the cases suffice to cover
         with torch.no_grad():
             swiglu_experts(*operands, slots, backend="triton")
@@ -108,9 +122,15 @@ def describe(kernel):
         "tf32": bool(re.search(r"mma\S*\.tf32", ptx)),
         "tma_loads": "UTMALDG" in sass,
         "async_copies": "LDGSTS" in sass,
+        "tensor_cores": bool(re.search(r"\b(HMMA|HGMMA|UTCHMMA)", sass)),
         "wide_loads": bool(re.search(r"LDG\.E\.128", sass)),
         "atomics": bool(re.search(r"\b(ATOM|ATOMG|ATOMS|RED|REDG|UTMAREDG)\.", sass)),
     }
+
+
+def cpu_seconds():
+    """With those of ptxas. They are a cold compile's only if TRITON_CACHE_DIR is empty."""
+    return sum(os.times()[:4])
 
 
 def compile_case(case):
@@ -122,14 +142,16 @@ def compile_case(case):
     triton.runtime.driver.set_active(driver)
     launch.hardware = lambda device: launch.Hardware(hopper=case.capability == 90, multiprocessors=132)
     torch.backends.cuda.matmul.allow_tf32 = case.tf32
-    kernels = {}
+    kernels, seconds = {}, {}
 
     def compile_instead_of_launching(function, grid):
         def compile_only(*arguments, **options):
             assert 0 < grid[0] < 2**31 and all(0 < extent < 2**16 for extent in grid[1:]), grid
+            start = cpu_seconds()
             kernel = function.run(*arguments, grid=grid, warmup=True, **options)
             check_descriptors(kernel, arguments)
             kernels[id(kernel)] = kernel
+            seconds.setdefault(id(kernel), round(cpu_seconds() - start, 2))
 
         return compile_only
 
@@ -139,7 +161,9 @@ def compile_case(case):
     # Triton specialises integers on being 1, on dividing by 16 and on needing 64 bits.
     for tokens, rows in ((1, 1), (17, 4099), (4096, 2**24)):
         run_layer(case, tokens, rows)
-    return [describe(kernel) | {"recompiled": key not in first} for key, kernel in kernels.items()]
+    return [
+        describe(kernel) | {"recompiled": key not in first, "seconds": seconds[key]} for key, kernel in kernels.items()
+    ]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin_kernels import activated_experts, sort_slots, swiglu_experts
+from moe_plugin_kernels import activated_experts, sort_slots, swiglu_down, swiglu_experts
 from moe_plugin_kernels.backend import operations
 from tests.compare import assert_close
 from tests.kernels.oracle import (
@@ -152,6 +152,21 @@ def test_checkpointing(backend, reentrant):
     out = checkpoint(lambda *t: swiglu_experts(*t, slots, backend=backend), *problem.operands, use_reentrant=reentrant)
     out.backward(problem.upstream)
     assert_solves(problem, out, [t.grad for t in problem.operands])
+
+
+@pytest.mark.parametrize(("tokens", "width", "dtype"), [(70, 19, FP32), (5, 520, BF16), (0, 8, FP16)])
+def test_the_shared_expert_matches_float64_and_holds_no_activations(backend, tokens, width, dtype):
+    generator = torch.Generator().manual_seed(0)
+    shapes, saved = ((tokens, 2 * width), (12, width), (tokens, 12)), []
+    *operands, upstream = (torch.randn(s, generator=generator).to(DEVICE, dtype).requires_grad_() for s in shapes)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        out = swiglu_down(*operands, backend=backend)
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in operands]
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    want = swiglu(wide[0]) @ wide[1].T
+    wants = want, *torch.autograd.grad(want, wide, upstream.double())
+    for actual, expected in zip((out, *torch.autograd.grad(out, operands, upstream)), wants, strict=True):
+        assert_close(actual, expected, TOLERANCE[dtype])
 
 
 def test_autocast_changes_nothing():

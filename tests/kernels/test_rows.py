@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from moe_plugin_kernels import Peers, SlotOrder, gather_rows, pull_rows, sort_slots, sum_rows
+from moe_plugin_kernels import Peers, SlotOrder, count_slots, gather_rows, pull_rows, sort_slots, sum_rows
+from moe_plugin_kernels.triton_ops import launch
 from tests.kernels.oracle import DEVICE, SPARSE, scatter_experts
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -15,12 +16,11 @@ def sum_in_order(terms, dtype):
     return total.to(dtype)
 
 
-@pytest.mark.parametrize("rows", [None, 300, 700])
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
-def test_sort_is_stable_and_position_inverts_it(rows, dtype):
+@pytest.mark.parametrize(("rows", "dtype"), [(None, torch.int64), (300, torch.int32), (700, torch.int64)])
+def test_sort_is_stable_and_position_inverts_it(backend, rows, dtype):
     sizes = [0] * 212 + [1] * 100 + [0] * 100 + [2] * 100
     experts = scatter_experts(sizes, 16, torch.Generator().manual_seed(0))
-    slots = sort_slots(experts.to(DEVICE, dtype), 512, rows)
+    slots = sort_slots(experts.to(DEVICE, dtype), 512, rows, backend=backend)
     ids = experts.flatten().tolist()
     order = sorted((slot for slot, expert in enumerate(ids) if expert >= 0), key=ids.__getitem__)
     assert slots.order.shape == (rows or len(ids),)
@@ -29,13 +29,32 @@ def test_sort_is_stable_and_position_inverts_it(rows, dtype):
     assert slots.offsets.tolist() == [sum(sizes[:expert]) for expert in range(513)]
 
 
+@pytest.mark.parametrize(
+    ("count", "size"),
+    [(0, 3), (1, 1), (1100, 5), (333, 48), pytest.param(2**21 + 3, 256, marks=pytest.mark.gpu)],
+)
+def test_sort_and_count_over_stretches_of_several_blocks(backend, monkeypatch, count, size):
+    if count < 2**20:
+        monkeypatch.setattr(launch, "SORTING_PROGRAMS", 4)
+    experts = torch.randint(-1, size, (count, 1), generator=torch.Generator().manual_seed(0))
+    ids = experts.flatten().tolist()
+    order = sorted((slot for slot, expert in enumerate(ids) if expert >= 0), key=ids.__getitem__)
+    slots, sizes = sort_slots(experts.to(DEVICE), size, backend=backend), [ids.count(e) for e in range(size)]
+    assert slots.order[: len(order)].tolist() == order
+    assert slots.position[order, 0].tolist() == list(range(len(order)))
+    assert slots.offsets[0] == 0 and slots.offsets.diff().tolist() == sizes
+    assert count_slots(experts.to(DEVICE), size, backend=backend).tolist() == sizes
+
+
 def test_sort_never_reads_values_on_the_host():
     assert sort_slots(torch.zeros(9, 2, dtype=torch.long, device="meta"), 4, 12).order.shape == (12,)
 
 
-def test_sort_refuses_a_reserve_that_is_too_small():
+def test_sort_refuses_a_reserve_that_is_too_small(backend):
+    if backend == "triton" and DEVICE.type == "cuda":
+        pytest.skip("an assertion on a GPU ends the process")
     with pytest.raises(RuntimeError, match="more slots are used"):
-        sort_slots(torch.zeros(4, 2, dtype=torch.long), 3, rows=7)
+        sort_slots(torch.zeros(4, 2, dtype=torch.long), 3, rows=7, backend=backend)
 
 
 def test_slot_order_refuses_what_a_kernel_would_misread():

@@ -14,10 +14,7 @@ def route_backward(
     padding, experts, sigmoid = experts[:, :1] < 0, experts.clamp(min=0), rule.score == "sigmoid"
     logs = F.logsigmoid(logits) if sigmoid else logits
     selected, by_weights = logs.gather(1, experts), by_weights * rule.scale
-    if by_scores is None:
-        gradient = logits.new_zeros(logits.shape)
-    else:
-        gradient = _softmax_backward(logs.softmax(1), by_scores)
+    gradient = logits.new_zeros(logits.shape) if by_scores is None else _softmax_backward(logs.softmax(1), by_scores)
     if rule.normalize:
         gradient.scatter_add_(1, experts, _softmax_backward(selected.softmax(1), by_weights))
     elif sigmoid:

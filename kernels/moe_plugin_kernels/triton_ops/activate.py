@@ -40,7 +40,8 @@ def _activate(
 ) -> None:
     i = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)[:, None]
     j = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
-    inside, gates, dtype = (i < count) & (j < W), i * (2 * W) + j, hidden.dtype.element_ty
+    inside, gates = (i < count) & (j < W), i * (2 * W) + j
+    dtype: tl.constexpr = hidden.dtype.element_ty
     gate, up = tl.load(pre + gates, inside, 0.0).to(tl.float32), tl.load(pre + gates + W, inside, 0.0).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
     silu = gate * sigmoid

@@ -64,6 +64,9 @@ HOPPER: dict[Product, Tiling] = {
 # These need under 64 KiB of shared memory, and leave registers for the addresses of unaligned loads.
 PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
 PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, resident=2)
+# The most programs that route, and that sort. They are the same on every GPU, and so is the order of the sums.
+ROUTING_PROGRAMS = 1024
+SORTING_PROGRAMS = 512
 
 
 @functools.cache

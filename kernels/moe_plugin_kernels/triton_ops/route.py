@@ -6,11 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..rule import Rule
+from . import launch
 from .launch import OPTIONS, on_device_of, token_blocks
 from .scores import log_affinities, softmax_over
 
-# The same on every GPU, so that the sums are too.
-MOST_PROGRAMS = 1024
 # Below the key of every float.
 _OUT = tl.constexpr(-(2**31))
 
@@ -28,7 +27,7 @@ def route(
     groups = rule.num_groups if rule.group_top_k < rule.num_groups else 1
     lanes = {"BG": triton.next_power_of_2(groups), "BS": triton.next_power_of_2(size // groups)}
     blocks, block = token_blocks(tokens, lanes["BG"] * lanes["BS"])
-    programs = min(blocks, MOST_PROGRAMS)
+    programs = min(blocks, launch.ROUTING_PROGRAMS)
     partials = sums.new_empty(programs, 2 * size + 3)
     with on_device_of(logits):
         _route[(programs,)](

@@ -1,0 +1,65 @@
+"""Each registered operator keeps its schema, and its fake gives the real shapes, dtypes and strides."""
+
+import pytest
+import torch
+
+from moe_plugin_kernels import library, sort_slots
+from moe_plugin_kernels.rule import Rule
+from moe_plugin_kernels.tracing import Handle
+from tests.kernels.oracle import DEVICE
+
+
+def calls(backend):
+    """Every slot is used, so that no result has undefined rows. Operands are transposed views."""
+    generator = torch.Generator().manual_seed(0)
+
+    def strided(*shape):
+        return torch.randn(shape[::-1], generator=generator).to(DEVICE).permute(*reversed(range(len(shape))))
+
+    logits, x, weights, w1, w2, pre = (strided(*s) for s in ((5, 3), (5, 8), (5, 2), (3, 12, 8), (3, 8, 6), (10, 12)))
+    experts = logits.topk(2).indices
+    slots, rows, hidden = sort_slots(experts, 3).tensors, strided(10, 8), strided(10, 6)
+    rule = Rule(2, "sigmoid", mass=True, z=True)
+    arguments = {
+        "route": (logits, strided(3), logits[:, 0] > 0, None, *rule),
+        "route_backward": (logits, experts, weights, strided(3), strided(1)[0], "sigmoid", True, 2.0),
+        "count_slots": (experts, 3),
+        "sort_slots": (experts, 3, 10),
+        "gather_rows": (x, slots),
+        "sum_rows": (rows, slots),
+        "gate_up": (x, weights, w1, slots, True),
+        "project": (hidden, w2, slots, True),
+        "down_backward": (rows, pre, weights, w2, slots),
+        "weight_grad": (rows, hidden, slots),
+        "activate": (pre,),
+        "activate_backward": (hidden, pre),
+    }
+    return {name: (*given, backend) for name, given in arguments.items()}
+
+
+def test_every_operator_is_covered():
+    registered = {name for name, value in vars(library).items() if hasattr(value, "__wrapped__")}
+    assert registered - {"add_to_main_grad"} == set(calls("torch"))  # That one is tested in a compiled layer.
+
+
+def test_schemas_and_fakes(backend):
+    for name, arguments in calls(backend).items():
+        operator = getattr(torch.ops.moe_plugin, name).default
+        # The interpreter aliases its arguments' memory in a way that the schema's check cannot follow.
+        checks = ("test_schema", "test_faketensor") if backend == "torch" else ("test_faketensor",)
+        torch.library.opcheck(operator, arguments, test_utils=checks)
+
+
+@pytest.mark.slow
+def test_all_of_opcheck():
+    for name, arguments in calls("triton" if DEVICE.type == "cuda" else "torch").items():
+        torch.library.opcheck(getattr(torch.ops.moe_plugin, name).default, arguments)
+
+
+def test_a_handle_does_not_keep_its_owner_alive():
+    owner = torch.nn.Module()
+    key = Handle(owner).key
+    assert Handle.owner(key) is owner
+    del owner
+    with pytest.raises(KeyError):
+        Handle.owner(key)
