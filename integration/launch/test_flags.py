@@ -39,7 +39,7 @@ MORE_JOBS = {
     "deepseek's loss": (
         f"{DEEPSEEK} --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-4",
         OURS,
-        1e-3,
+        FP32,
     ),
 }
 

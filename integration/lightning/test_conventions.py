@@ -1,4 +1,4 @@
-"""The strategy's checkpoints record score and merge too, without a recipe's own checks."""
+"""Without a recipe's own checks, the strategy still refuses what would silently train another model."""
 
 import pytest
 

@@ -23,7 +23,7 @@ from typing_extensions import override
 
 from moe_plugin.errors import ConfigError
 from moe_plugin.finite import describe_non_finite, non_finite_step
-from moe_plugin.groups import failing_together, gathered_objects
+from moe_plugin.groups import gathered_objects
 from moe_plugin.lightning import checkpoint as folder
 from moe_plugin.lightning import microbatches, storage
 from moe_plugin.lightning.layout import check_agreement, check_trainer, join_groups
@@ -31,8 +31,6 @@ from moe_plugin.lightning.module import Batch, GPTModule
 from moe_plugin.lightning.optimizer import OptimizerAdapter, rate_schedule
 from moe_plugin.lightning.termination import Termination
 from moe_plugin.megatron import run_on_cpu, with_prepass
-from moe_plugin.megatron.experts import StackedExperts
-from moe_plugin.megatron.support import ELEMENTWISE_OPTIMIZERS
 from moe_plugin.step import Step, summarize
 
 
@@ -119,12 +117,6 @@ class MegatronStrategy(DDPStrategy):
 
     def _wrap_for_training(self) -> OptimizerAdapter:
         config, options = self._module.config, self._module.optimizer_config
-        with failing_together(ConfigError):
-            stacked = any(isinstance(module, StackedExperts) for module in self._module.modules())
-            if stacked and options.optimizer not in ELEMENTWISE_OPTIMIZERS:
-                raise ConfigError(
-                    f"optimizer={options.optimizer} would skip our stacked experts; set experts=megatron."
-                )
         ddp = dataclasses.replace(self.ddp_config, use_distributed_optimizer=options.use_distributed_optimizer)
         options = dataclasses.replace(
             options,

@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron import support
-from moe_plugin.megatron.translate import config_from_megatron
+from moe_plugin.megatron.translate import SCOPES, config_from_megatron
 from moe_plugin.options import build
 
 Step = Literal["auto", "watch", "route", "compute"]
@@ -71,6 +71,8 @@ def adopt(
         obstacles.append(str(error).partition(";")[0].removesuffix(" is not supported"))
     else:
         values = _merged(dataclasses.asdict(derived), {"capacity": {"max_tokens": max_tokens}})
+        if "balance" in changes and not derived.balance.losses:  # A coefficient alone turns on the job's own scope.
+            values["balance"]["scope"] = SCOPES.get(str(config.moe_router_load_balancing_type), "microbatch")
         options = build(MoEConfig, _merged(values, changes))
         obstacles += support.against_router(options, config)
     if obstacles:

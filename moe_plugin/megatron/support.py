@@ -13,7 +13,6 @@ from moe_plugin.notices import log_once, warn_once
 from moe_plugin.schedule import ever_positive
 
 STOCK_EXPERTS = ("megatron", "transformer_engine")
-ELEMENTWISE_OPTIMIZERS = ("adam", "lion", "sgd")  # The others, such as Muon, take only 2-D parameters.
 RESHARDABLE_FLAG = "--dist-ckpt-optim-fully-reshardable"
 
 # Megatron settings that, when on, rule out our router, our dispatchers or our experts.
@@ -146,7 +145,7 @@ def against_experts(config: TransformerConfig) -> list[str]:
 def _against_stacking(args: Any) -> list[str]:
     """Our experts are two 3-D parameters, where the trainer expects two matrices an expert."""
     obstacles = _settings_on(args, _AGAINST_STACKING)
-    if args.optimizer not in ELEMENTWISE_OPTIMIZERS:
+    if args.optimizer not in ("adam", "lion", "sgd"):  # The others, such as Muon, take only 2-D parameters.
         obstacles.append(f"optimizer={args.optimizer}, which would leave stacked experts to its scalar optimizer")
     if not args.save and not args.load:
         return obstacles

@@ -110,6 +110,11 @@ def test_a_change_keeps_the_rest_of_the_converted_job(job):
     assert "balance.coeff=0.005 (stock applies 1/4" in said and "balance.scope=online_global  -> synchronized" in said
 
 
+def test_a_coefficient_alone_takes_the_jobs_scope(job):
+    config = job(moe_router_load_balancing_type="seq_aux_loss", moe_aux_loss_coeff=0)
+    assert adopt(config, {"balance": {"coeff": 0.1}}).options.balance.scope == "instance"
+
+
 @pytest.mark.parametrize(
     ("changes", "step", "message"),
     [

@@ -114,6 +114,14 @@ def test_a_callable_gives_our_spec_and_keeps_its_signature(make):
     assert inspect.signature(ours) == inspect.signature(make)  # Megatron looks for `vp_stage` there.
 
 
+def test_a_provider_is_read_when_it_builds_its_model():
+    provider = dataclasses.replace(CONFIG)  # Megatron-Bridge's is a TransformerConfig that calls its spec on itself.
+    spec = install(functools.partial(block, use_transformer_engine=False), provider, experts="megatron")
+    provider.moe_aux_loss_coeff = 0.25
+    options = config_from_megatron(provider, experts="megatron")
+    assert options.balance.coeff == 0.25 and options in leaves(spec(provider, vp_stage=None))
+
+
 def test_megatrons_config_is_translated():
     assert config_from_megatron(CONFIG) in leaves(install(layer(), CONFIG))
 
