@@ -21,6 +21,8 @@ from moe_plugin_recipes.training.model import gpt_module
 from tests.lightning.toy import Toy, batches, loader, trainer
 
 EXACT = "moe.balance.scope=exact_global moe.balance.coeff=0.1 moe.bias.rate=0.01"
+# At the recipe's own rate so small a batch spikes at step 47, which magnifies rounding a thousandfold.
+FIFTY = "train.steps=50 train.lr=0.001"
 
 
 class Curve(Callback):
@@ -81,17 +83,23 @@ class Routes(Callback):
 
 def recorded():
     routes = Routes()
-    return curve(f"{EXACT} train.steps=50 train.micro_batch=8", routes), routes.steps
+    return curve(f"{EXACT} {FIFTY} train.micro_batch=8", routes), routes.steps
 
 
 def replayed(layout, steps):
-    return curve(f"{EXACT} train.steps=50 {layout}", Routes(steps))
+    return curve(f"{EXACT} {FIFTY} {layout}", Routes(steps))
 
 
-def test_fifty_replayed_steps_are_the_same_at_another_layout():
+@pytest.mark.parametrize(
+    ("world", "layout"),
+    [
+        (2, "parallel.expert=2 train.micro_batch=4"),
+        pytest.param(4, "parallel.expert=2 parallel.pipeline=2 train.micro_batch=2", marks=pytest.mark.slow),
+    ],
+)
+def test_fifty_replayed_steps_are_the_same_at_another_layout(world, layout):
     ((reference, steps),) = run_ranks(1, recorded)
-    layout = "parallel.expert=2 parallel.pipeline=2 train.micro_batch=2"
-    rows = run_ranks(4, replayed, layout, steps)[0]
+    rows = run_ranks(world, replayed, layout, steps)[0]
     assert len(rows) == 50
     assert_same_curve(rows, reference, keys=("loss", "grad_norm", "balance_loss", "imbalance"))
 
@@ -131,6 +139,10 @@ def refusals(folder):
         fit.fit(module, iter([{"tokens": tokens, "labels": tokens}]))
     with pytest.raises(ConfigError, match="is not a checkpoint"):
         fit.save_checkpoint(folder)
+    fit.save_checkpoint(folder.with_name("narrow"))
+    wider, other, _ = prepare("moe.expert_width=32")
+    with pytest.raises(ConfigError, match=r"linear_fc1.weight is \(2, 8, 64, 32\) here"):
+        wider.fit(other, data, ckpt_path=folder.with_name("narrow"))
     module.hparams["share"] = fractions.Fraction(1, 2)
     with pytest.raises(ConfigError, match="Fraction, which a checkpoint could not load safely"):
         fit.save_checkpoint(folder / "new")

@@ -47,9 +47,14 @@ def references(tmp_path_factory):
     return {recipe: metrics(folder) for recipe, folder in folders.items()}
 
 
+# The others repeat what integration/megatron shows on raw gradients, or combine these.
+QUICK = {1: (3,), 2: (4, 5), 4: (2,)}
+
+
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])
 @pytest.mark.parametrize("world", LAYOUTS)
-def test_first_steps_equal_one_rank(world, references, tmp_path):
-    cases = {tmp_path / str(index): case for index, case in enumerate(LAYOUTS[world])}
+def test_first_steps_equal_one_rank(world, quick, references, tmp_path):
+    cases = {tmp_path / str(i): case for i, case in enumerate(LAYOUTS[world]) if (i in QUICK[world]) == quick}
     train(world, *(command(folder, " ".join(case)) for folder, case in cases.items()))
     keys = ("loss", "grad_norm", "val_loss", "imbalance", "balance_loss", "balance_loss_weighted")
     for folder, (recipe, layout) in cases.items():

@@ -135,7 +135,7 @@ def test_a_resume_that_would_change_the_meaning_names_the_key(tmp_path):
         f"run_dir={tmp_path / 'branch'} train.resume_from={tmp_path / 'run'} train.steps=2": "set train.steps above",
         f"data.tokenizer={tmp_path} data.path={text}": "data.tokenizer's vocabulary=2 differs from the 256",
         "moe.bias.rate=0": "set moe.bias.frozen=true",
-        "model.dense_width=64": "linear_fc1.weight is (128, 32) here",
+        "model.dense_width=64": "model.dense_width=64 differs from the 60",
     }
     (errors,) = run_ranks(1, refusals, tmp_path / "run", list(changes))
     for error, expected in zip(errors, changes.values(), strict=True):

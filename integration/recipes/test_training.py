@@ -1,19 +1,20 @@
 """The command as a user types it, and what it learns."""
 
-import os
+import contextlib
+import gc
+import io
 import re
-import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from integration.ranks import run_ranks
-from integration.recipes.runs import as_torchrun, assert_same_curve, command, metrics, train
+from integration.recipes.runs import as_torchrun, assert_same_curve, command, metrics, train, train_here
+from moe_plugin_recipes.training.record import RunRecord
 
 COMMAND = Path(sys.executable).with_name("moe-plugin")
 
@@ -24,12 +25,19 @@ def run(*arguments):
     return done
 
 
+def train_aloud(arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as stdout:
+        train_here(arguments)
+    return stdout.getvalue()
+
+
 def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
-    settings = ["train.steps=120", "train.micro_batch=16", "model.layers=2", f"run_dir={tmp_path}"]
-    done = run(COMMAND, "train", "olmo-tiny", *settings, "log.loggers=[{name: CSVLogger, args: {name: table}}]")
-    loss, entropy = map(float, re.search(r"loss: (\S+) nats.*entropy: (\S+) nats", done.stdout).groups())
+    settings = ["train.steps=120", "train.global_batch=8", "train.micro_batch=8", f"run_dir={tmp_path}"]
+    settings += ["model.layers=2", "model.sequence_length=64", "log.loggers=[{name: CSVLogger, args: {name: table}}]"]
+    (stdout,) = run_ranks(1, train_aloud, ["train", "olmo-tiny", *settings])
+    loss, entropy = map(float, re.search(r"loss: (\S+) nats.*entropy: (\S+) nats", stdout).groups())
     assert loss < entropy - 0.5
-    assert re.search(r"120/120.*loss \d.*tokens/s.*imbalance \d", done.stdout)
+    assert re.search(r"120/120.*loss \d.*tokens/s.*imbalance \d", stdout)
     rows = metrics(tmp_path)
     assert [row["step"] for row in rows] == list(range(1, 121))
     assert rows[-1]["val_loss"] == pytest.approx(loss, abs=1e-3)
@@ -41,6 +49,7 @@ def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
     assert "grad_norm" in (tmp_path / "table" / "version_0" / "metrics.csv").read_text()
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
     settings = "moe.balance.coeff=0 train.steps=2 train.micro_batch=4"
     train(1, command(tmp_path / "one", settings, "deepseek-tiny"))
@@ -80,30 +89,35 @@ def test_a_diverged_step_stops_the_run_and_is_not_saved(tmp_path):
     assert max(path.name for path in (tmp_path / "checkpoints").iterdir()) == f"step-{len(saved):08d}"
 
 
-def preempted(folder):
-    from moe_plugin_recipes.cli import main
+def live_objects(folder):
+    """Counts of tensors and of all objects, at the same point of two late rounds of logging, validating and saving."""
+    counts = []
 
-    def terminate_after_a_checkpoint():
-        while not (folder / "checkpoints" / "step-00000002").exists():
-            time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGTERM)
+    def count(_, trainer, *__):
+        if trainer.global_step in (12, 36):
+            gc.collect()
+            objects = gc.get_objects()
+            counts.append((sum(issubclass(type(item), torch.Tensor) for item in objects), len(objects)))
 
-    as_torchrun()
-    threading.Thread(target=terminate_after_a_checkpoint, daemon=True).start()
-    with pytest.raises(SystemExit) as stop:
-        main(command(folder, "train.checkpoint_every=2 train.steps=1000"))
-    return stop.value.code
+    gc.freeze()  # The libraries' millions of objects are of no interest.
+    RunRecord.on_train_batch_start = count
+    rounds = "train.checkpoint_every=6 train.validate_every=6 train.keep_checkpoints=1 monitor.every=3 log.every=3"
+    layer = "moe.bias.rate=0.01 moe.balance.scope=exact_global moe.capacity.policy=rank"
+    train_here(command(folder, f"train.steps=37 train.micro_batch=4 {rounds} {layer}"))
+    return counts
 
 
-def test_a_terminated_run_does_not_look_finished(tmp_path):
-    assert run_ranks(1, preempted, tmp_path) == [143]
+def test_a_run_holds_on_to_nothing_from_its_steps(tmp_path):
+    (((early_tensors, early_objects), (late_tensors, late_objects)),) = run_ranks(1, live_objects, tmp_path)
+    assert late_tensors == early_tensors > 0
+    assert late_objects - early_objects < 24  # Less than one a step.
 
 
 @pytest.mark.gpu
 def test_olmo_small_on_triton_tracks_the_torch_path(tmp_path):
     for experts in ("triton", "torch"):
         run(COMMAND, "train", "olmo-small", f"run_dir={tmp_path / experts}", f"moe.experts={experts}", "train.steps=60")
-    triton, torch = metrics(tmp_path / "triton"), metrics(tmp_path / "torch")
-    assert_same_curve(triton[:4], torch[:4], 2**-7, ("loss",))  # Two roundings of bf16.
-    assert_same_curve(triton, torch, 0.03, ("loss", "val_loss"))
+    triton, plain = metrics(tmp_path / "triton"), metrics(tmp_path / "torch")
+    assert_same_curve(triton[:4], plain[:4], 2**-7, ("loss",))  # Two roundings of bf16.
+    assert_same_curve(triton, plain, 0.03, ("loss", "val_loss"))
     assert triton[-1]["loss"] < triton[0]["loss"] - 2

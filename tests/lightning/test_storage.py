@@ -1,0 +1,63 @@
+"""A staged folder reaches the disk before it gets its name, and any damage to it is found."""
+
+import os
+import random
+
+import pytest
+
+from moe_plugin.errors import StorageError
+from moe_plugin.lightning import storage
+
+FILES = ("__0_0.distcp", ".metadata", "trainer.pt")
+
+
+def save(folder, text=b"weights"):
+    with storage.staged(folder) as draft, storage.writing(folder):
+        for name in FILES:
+            (draft / name).write_bytes(100 * text)
+    return folder
+
+
+def test_every_file_is_synced_before_the_rename_and_the_rename_after_it(tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def watched(descriptor):
+        synced.append((os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")), (tmp_path / "one").exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", watched)
+    save(tmp_path / "one")
+    assert set(synced[:-2]) == {(name, False) for name in (*FILES, storage.CHECKSUMS)}
+    assert synced[-2:] == [(".one.partial", False), (tmp_path.name, True)]
+
+
+@pytest.mark.parametrize("name", [*FILES, storage.CHECKSUMS])
+def test_a_missing_cut_or_flipped_file_is_found(name, tmp_path):
+    chance = random.Random(name)
+    for trial in range(20):
+        file = save(tmp_path / str(trial)) / name
+        data = bytearray(file.read_bytes())
+        if trial == 0:
+            assert storage.damage(file.parent) is None
+            file.unlink()
+        elif trial % 2:
+            file.write_bytes(data[: chance.randrange(len(data))])
+        else:
+            data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+            file.write_bytes(data)
+        fault = storage.damage(file.parent)
+        assert fault and (name in fault or name == storage.CHECKSUMS)
+
+
+def test_a_failed_overwrite_leaves_the_old_folder_and_no_draft(tmp_path):
+    folder = save(tmp_path / "last.ckpt")
+    with (
+        pytest.raises(StorageError, match=r"last\.ckpt' cannot be written: No space left on device"),
+        storage.staged(folder) as draft,
+        storage.writing(folder),
+    ):
+        (draft / "shard").symlink_to("/dev/full")
+        (draft / "shard").write_bytes(b"new")
+    assert list(tmp_path.iterdir()) == [folder] and storage.damage(folder) is None
+    assert (save(folder, b"new") / "trainer.pt").read_bytes().startswith(b"new")
+    assert list(tmp_path.iterdir()) == [folder]
