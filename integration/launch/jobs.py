@@ -80,6 +80,8 @@ def _fresh_trainer():
     logging.disable(logging.WARNING)
     log_once.cache_clear()
     _economize()
+    if dist.get_backend() == "gloo":
+        torch.cuda.is_available = lambda: False  # These ranks train on the CPU, on any machine.
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), CUDA_DEVICE_MAX_CONNECTIONS="1")
     run, printed = Run(), io.StringIO()
     try:

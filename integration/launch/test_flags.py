@@ -20,13 +20,13 @@ STOCK = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
 FP32, BF16 = 1e-5, 4 * 2**-7
 # Flags, the parts that they leave us, and how close the curve must be.
 JOBS = {
-    "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "deepseek": (f"{EXPERTS} {SHARDED} {DEEPSEEK}", OURS, FP32),
-    "bf16 gradients": (f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --grad-reduce-in-bf16", OURS, BF16),
+    "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --grad-reduce-in-bf16", OURS, BF16),
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
 }
 STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
+    "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
     "a stage with only MTP": (f"{DEEPSEEK} {STAGES} --pipeline-model-parallel-layout Ett|mL", OURS, FP32),

@@ -14,7 +14,6 @@ from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
 
-BACKEND = "nccl" if torch.cuda.is_available() else "gloo"
 OURS = {"PluginRouter", "DispatcherAdapter", "StackedExperts"}
 
 
@@ -62,7 +61,7 @@ def alarms(folder):
 
 
 def test_an_alarm_saves_a_checkpoint_to_branch_from_or_stops_every_rank(tmp_path):
-    run_ranks(2, alarms, tmp_path, backend=BACKEND)
+    run_ranks(2, alarms, tmp_path)
 
 
 def specs(folder):
@@ -89,4 +88,4 @@ def specs(folder):
 
 
 def test_megatrons_own_scripts_take_our_specs(tmp_path):
-    run_ranks(2, specs, tmp_path, backend=BACKEND)
+    run_ranks(2, specs, tmp_path)

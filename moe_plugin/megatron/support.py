@@ -219,5 +219,5 @@ def against_monitor(config: TransformerConfig, stock_router: bool) -> list[str]:
         config, ("moe_num_hash_layers", "moe_enable_routing_replay")
     )
     if stock_router and beyond_top_k and config.moe_expert_capacity_factor is not None:
-        obstacles.append("moe_expert_capacity_factor, which hides the requested routes unless they are a top-k")
+        obstacles.append("moe_expert_capacity_factor, which shows the requested routes of top-k routing only")
     return obstacles
