@@ -1,4 +1,7 @@
-"""What a layer tells whoever watches it. A layer with no observer does none of this."""
+"""What a layer tells whoever watches it. A layer with no observer does none of this.
+
+An observer may keep the tensors that it is given, so nothing may change them afterwards.
+"""
 
 from typing import TYPE_CHECKING, Protocol
 

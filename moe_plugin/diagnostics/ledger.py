@@ -55,14 +55,10 @@ class Ledger:
 
     def post(self, update: Callable[..., None], table: Table, row: int, *tensors: Tensor, **settings: Hashable) -> None:
         """Have `update(table, rows, *stacked, **settings)` called on all entries that agree in settings and shapes."""
-        entry = (table.rows[row], *tensors)
         key = (update, table, tuple(settings.items()), *(tensor.shape for tensor in tensors))
-        if table.flat.is_cuda and torch.cuda.is_current_stream_capturing():
-            _apply(key, [entry])  # A replay runs no Python, so the graph must hold the arithmetic.
-            return
         queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
         size = sum(tensor.nbytes + _BYTES_A_TENSOR for tensor in tensors)
-        queue.entries.append(entry)
+        queue.entries.append((table.rows[row], *tensors))
         queue.size += size
         self._size += size
         while self._size > WAITING_BYTES:
@@ -78,13 +74,8 @@ class Ledger:
             table.flat.zero_()
             table.extremes.fill_(-torch.inf)
 
+    @torch.no_grad()
     def _settle(self, key: tuple[Any, ...]) -> None:
-        queue = self._queues.pop(key)
+        (update, table, settings), queue = key[:3], self._queues.pop(key)
         self._size -= queue.size
-        _apply(key, queue.entries)
-
-
-@torch.no_grad()
-def _apply(key: tuple[Any, ...], entries: list[tuple[Tensor, ...]]) -> None:
-    update, table, settings = key[:3]
-    update(table, *map(torch.stack, zip(*entries, strict=True)), **dict(settings))
+        update(table, *map(torch.stack, zip(*queue.entries, strict=True)), **dict(settings))

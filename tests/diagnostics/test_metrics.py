@@ -197,6 +197,15 @@ def test_layers_that_share_the_arithmetic_keep_their_own_counts(tmp_path):
         reference.check(read_routing(tmp_path), index, run, moved, "local", WIDTHS, rows=6 * EXPERTS)
 
 
+@pytest.mark.slow
+def test_a_compiled_layer_is_counted_alike(tmp_path):
+    moe, monitor = layer(), Monitor(tmp_path, every=2)
+    monitor.attach(moe)
+    compiled = torch.compile(moe, backend="aot_eager")
+    run, biases = train(moe, monitor, steps=2, call=lambda _, x, masks: compiled(x, **masks))
+    reference.check(read_routing(tmp_path), 0, run, biases, "local", WIDTHS, rows=6 * EXPERTS)
+
+
 def test_a_frozen_layer_that_no_step_drives_is_counted(tmp_path):
     moe, monitor = layer(balance={}, bias={}), Monitor(tmp_path, every=1)
     moe.router.requires_grad_(False)

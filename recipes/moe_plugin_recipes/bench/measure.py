@@ -42,7 +42,8 @@ def start(seat: Seat) -> None:
             os.environ.update(NCCL_HOSTID=f"rank{seat.rank}", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
     else:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start and stop.
-        torch.set_num_threads(max(1, torch.get_num_threads() // len(team.mine)))
+        # One rank is timed by its CPU time, in which idle threads' spinning would count.
+        torch.set_num_threads(1 if team.size == 1 else max(1, torch.get_num_threads() // len(team.mine)))
     store, _, _ = next(dist.rendezvous(seat.meeting, seat.rank, team.size, timeout=3 * _PATIENCE))
     store = dist.PrefixStore(f"bench{seat.first_job}", store)
     backend = "nccl" if gpus else "gloo"

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from moe_plugin_recipes.bench.contender import Contender, backward
 from moe_plugin_recipes.bench.problem import Problem
 
-_SAMPLE_SECONDS = {"cuda": 0.1, "cpu": 0.01}
+_SAMPLE_SECONDS = {"cuda": 0.1, "cpu": 0.03}
 _WARM_SAMPLES = 5  # Long enough for a GPU's clock to settle under load.
 _WAIT = re.compile(r"(cuda|cu)(Stream|Event|Device|Ctx)Synchronize|(cudaMemcpy|cuMemcpyDtoH)(_|$)")
 _MARK = "moe-plugin bench"
@@ -32,16 +32,23 @@ def largest(value: float, device: torch.device) -> float:
     return tensor.item()
 
 
+def seconds(step: Callable[[], object], device: torch.device, steps: int = 1) -> float:
+    """Wall time, so that launches and waits count. One CPU rank waits for nothing but the machine's other work."""
+    alone = device.type == "cpu" and (not dist.is_initialized() or dist.get_world_size() == 1)
+    clock = time.process_time if alone else time.perf_counter
+    _synchronize(device)
+    start = clock()
+    for _ in range(steps):
+        step()
+    _synchronize(device)
+    return max(clock() - start, 1e-6)
+
+
 def timings(step: Callable[[], object], device: torch.device, samples: int) -> dict[str, float]:
-    """Wall time, so that launches and host waits count. A sample is the mean of several steps on the slowest rank."""
+    """A sample is the mean of several steps on the slowest rank."""
 
     def sample(steps: int) -> float:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        synchronize(device)
-        return largest(time.perf_counter() - start, device) / steps  # This also lines the ranks up for the next.
+        return largest(seconds(step, device, steps), device) / steps  # This also lines the ranks up for the next.
 
     sample(1)  # It may compile.
     steps = math.ceil(_SAMPLE_SECONDS[device.type] / sample(1))
@@ -123,6 +130,6 @@ def _allocations(events: list[Any]) -> list[tuple[int, int]]:
     return sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
 
 
-def synchronize(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

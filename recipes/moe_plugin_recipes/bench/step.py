@@ -1,12 +1,11 @@
 """What a worker does for `--step`: check, weigh and time whole training steps, with the monitor and without."""
 
 import contextlib
+import functools
 import gc
 import math
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from moe_plugin.diagnostics.files import read_routing
 from moe_plugin_recipes.bench import measure, meters
 from moe_plugin_recipes.bench.plan import STOCK, Job, StepCase
-from moe_plugin_recipes.bench.workers import Outcome, Seat
+from moe_plugin_recipes.bench.workers import Outcome
 from moe_plugin_recipes.data import open_corpus
 
 if TYPE_CHECKING:
@@ -31,10 +30,7 @@ TOLERANCES = {"fp32": (1e-4, 5e-3), "bf16": (1e-2, 1e-1)}
 _traces: dict[StepCase, Trace] = {}
 
 
-def start(seat: Seat) -> None:
-    measure.start(seat)
-    if not torch.cuda.is_available():
-        torch.set_num_threads(1)  # Idle threads spin, which would count as CPU time.
+start = measure.start
 
 
 def run(job: Job) -> Outcome:
@@ -87,7 +83,8 @@ def _timed(plain: "Training", watched: "Training", case: StepCase, samples: int,
             gc.freeze()  # A full collection would walk both models, in the time of whichever is running.
             for number, spent in enumerate(seconds.reshape(-1, 2)):
                 for twin in (number % 2, 1 - number % 2):
-                    spent[twin] = _seconds((plain, watched)[twin], device)
+                    training = (plain, watched)[twin]
+                    spent[twin] = meters.seconds(functools.partial(training.step, training.next_batch()), device)
         gc.unfreeze()
         imbalance = float(read_routing(folder)["imbalance"][1:].mean())
     times, first = 1000 * seconds[1:, :, 0].mean(1), CHECKED_STEPS + every + 1
@@ -102,14 +99,3 @@ def _timed(plain: "Training", watched: "Training", case: StepCase, samples: int,
         "routing": f"steps {first} to {first + samples * every - 1}",
         "imbalance": imbalance,
     }
-
-
-def _seconds(training: "Training", device: torch.device) -> float:
-    # A CPU's wall time would hold whatever else the machine is doing.
-    clock: Callable[[], float] = time.perf_counter if device.type == "cuda" else time.process_time
-    batch = training.next_batch()
-    meters.synchronize(device)
-    start = clock()
-    training.step(batch)
-    meters.synchronize(device)
-    return clock() - start

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from moe_plugin_recipes.bench.plan import FLOOR, OURS, STOCK, TARGET_TOKENS
@@ -37,29 +37,29 @@ def _of_layer(row: Row, rows: list[Row]) -> Iterator[Target]:
         return _beside(row | changes, rows).get(OURS)
 
     others = _beside(row, rows)
-    if row["routing"] in _BALANCED and not row["gpus"]:
-        stock = [other["ms"] for name, other in others.items() if name.startswith(STOCK)]
-        yield _target("speed over Megatron on a CPU", min(stock) / row["ms"] if stock else None, "at least", 1)
+    stock = _fastest(other for name, other in others.items() if name.startswith(STOCK))
+    if row["routing"] in _BALANCED and not row["gpus"] and stock:
+        yield _ratio("speed over Megatron on a CPU", stock, row, "at least", 1)
     if row["routing"] in _BALANCED and _on_hopper(row) and row["shape"] in TABLE and row["tokens"] == TARGET_TOKENS:
         yield from _of_table(row, others)
     if row["routing"] == "skewed" and (even := ours(routing="uniform") or ours(routing="router")):
-        yield _target(f"time over {even['routing']} routing's", row["ms"] / even["ms"], "under", SKEWED_OVER_BALANCED)
+        yield _ratio(f"time over {even['routing']} routing's", row, even, "under", SKEWED_OVER_BALANCED)
     if tenth := ours(tokens=row["tokens"] / 10):
-        yield _target("time over a tenth of the tokens'", row["ms"] / tenth["ms"], "at most", 10)
+        yield _ratio("time over a tenth of the tokens'", row, tenth, "at most", 10)
         held = row["held_bytes"] and tenth["held_bytes"] and row["held_bytes"] / tenth["held_bytes"]
         yield _target("held memory over a tenth of the tokens'", held, "at most", 10)
 
 
 def _of_table(row: Row, others: dict[str, Row]) -> Iterator[Target]:
     over_floor, speed = TABLE[row["shape"]]
-    yield _target("time over the floor", row["over_floor"], "at most", over_floor)
-    engine = min((other["ms"] for other in others.values() if _has_engine(other)), default=None)
-    target = _target("speed over Megatron with Transformer Engine", engine and engine / row["ms"], "at least", speed)
-    impossible = engine and FLOOR in others and engine / speed < others[FLOOR]["ms"]
+    yield _ratio("time over the floor", row, others.get(FLOOR), "at most", over_floor)
+    engine = _fastest(filter(_has_engine, others.values()))
+    target = _ratio("speed over Megatron with Transformer Engine", engine, row, "at least", speed)
+    impossible = engine and FLOOR in others and engine["ms"] / speed < others[FLOOR]["ms"]
     yield target | ({"verdict": FLOOR_GOVERNS} if impossible and target["verdict"] == MISSED else {})
-    peers = {name: others[name]["ms"] / row["ms"] for name in _OTHER_PEERS if name in others}
-    target = _target("speed over the fastest other peer", min(peers.values(), default=None), "over", 1)
-    if target["verdict"] == MET and (absent := [name for name in _OTHER_PEERS if name not in peers]):
+    peer = _fastest(others[name] for name in _OTHER_PEERS if name in others)
+    target = _ratio("speed over the fastest other peer", peer, row, "over", 1)
+    if target["verdict"] == MET and (absent := [name for name in _OTHER_PEERS if name not in others]):
         target["verdict"] = f"{UNMEASURED} against {', '.join(absent)}"
     yield target
     yield _target("held memory over the least", row["held_over_least"], "at most", HELD_OVER_LEAST)
@@ -69,8 +69,8 @@ def _of_table(row: Row, others: dict[str, Row]) -> Iterator[Target]:
 def _of_step(row: Row, rows: list[Row]) -> Iterator[Target]:
     if _on_hopper(row) and row["shape"] == STEP_RECIPE:
         stock = _beside(row, rows).get(STOCK)
-        speed = stock["ms"] / row["ms"] if stock and _has_engine(stock) else None
-        yield _target("speed over Megatron with Transformer Engine", speed, "at least", STEP_SPEED)
+        engine = stock if stock and _has_engine(stock) else None
+        yield _ratio("speed over Megatron with Transformer Engine", engine, row, "at least", STEP_SPEED)
     share, error = row["monitor_share"], row["monitor_share_error"]
     target = _target("the monitor's share of a step", share, "under", MONITOR_SHARE)
     yield target | ({"verdict": UNRESOLVED} if error is None or abs(share - MONITOR_SHARE) < 2 * error else {})
@@ -79,6 +79,19 @@ def _of_step(row: Row, rows: list[Row]) -> Iterator[Target]:
 def _target(name: str, figure: float | None, relation: str, bound: float) -> Target:
     verdict = UNMEASURED if figure is None else MET if _HOLDS[relation](figure, bound) else MISSED
     return {"target": name, "bound": f"{relation} {bound:g}", "figure": figure, "verdict": verdict}
+
+
+def _ratio(name: str, above: Row | None, below: Row | None, relation: str, bound: float) -> Target:
+    """Of two median times. It is unresolved if their samples' ranges allow either verdict."""
+    if not (above and below):
+        return _target(name, None, relation, bound)
+    ends = {_HOLDS[relation](above[a] / below[b], bound) for a, b in (("ms_min", "ms_max"), ("ms_max", "ms_min"))}
+    target = _target(name, above["ms"] / below["ms"], relation, bound)
+    return target | ({"verdict": UNRESOLVED} if len(ends) > 1 else {})
+
+
+def _fastest(rows: Iterable[Row]) -> Row | None:
+    return min(rows, key=operator.itemgetter("ms"), default=None)
 
 
 def _beside(row: Row, rows: list[Row]) -> dict[str, Row]:

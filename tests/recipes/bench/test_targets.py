@@ -10,8 +10,9 @@ MIB = 2**20
 GOOD = {"floor": 10, "moe-plugin": 11.9, "megatron": 18, "grouped_mm": 14, "liger": 13, "sonicmoe": 12}
 
 
-def outcome(name, ms, device="NVIDIA H100 80GB HBM3", **figures):
+def outcome(name, ms, device="NVIDIA H100 80GB HBM3", noise=0, **figures):
     variant = "Transformer Engine, fused" if name.startswith("megatron") else "other"
+    figures |= {"ms_min": ms * (1 - noise), "ms_max": ms * (1 + noise)}
     return {"ms": ms, "variant": variant, "device": device, "ranks": 1, "gpus": 1} | figures
 
 
@@ -29,6 +30,7 @@ def verdicts(outcomes):
     ("times", "figures", "expected"),
     [
         ({}, {}, {}),
+        ({"sonicmoe": 13, "megatron": 20}, {"noise": 0.01}, {"time over the floor": "within the noise"}),
         ({"floor": 9.9}, {}, {"time over the floor": "MISSED"}),
         ({"megatron-allgather": 17}, {}, {"speed over Megatron with Transformer Engine": "MISSED"}),
         ({"megatron": 14}, {}, {"speed over Megatron with Transformer Engine": "beyond the floor"}),
