@@ -1,13 +1,14 @@
 """A `moe-plugin train` job whose ranks a test may signal, break and outlive, and what such a job leaves on disk."""
 
+import itertools
 import multiprocessing
 import os
 import sys
 import tempfile
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -22,6 +23,7 @@ RECIPE = (
     "train.lr=0.01 model.dropout=0.1 moe.bias.rate=[[0,0.02],[6,0.005]] moe.balance.coeff=[[0,0.1],[6,0.01]] "
     "moe.num_experts=4 monitor.every=3 parallel.expert=2 parallel.distributed_optimizer=true"
 )
+HIDDEN = "checkpoints/."  # Where a checkpoint is while it is written or removed.
 
 
 class Job:
@@ -55,11 +57,6 @@ class Job:
     def errors(self):
         return [(self.logs / f"{rank}.err").read_text() for rank in range(len(self.ranks))]
 
-    @property
-    def cpu_seconds(self):
-        """Of rank 0, once it has finished."""
-        return float((self.logs / "0.seconds").read_text())
-
 
 def _rank(rank, world, logs, arguments, fault):
     from moe_plugin_recipes.cli import main
@@ -73,9 +70,7 @@ def _rank(rank, world, logs, arguments, fault):
     as_torchrun()
     if fault:
         fault(rank)
-    status = main(arguments)
-    (logs / f"{rank}.seconds").write_text(str(sum(psutil.Process().cpu_times()[:2])))
-    sys.exit(status)
+    sys.exit(main(arguments))
 
 
 def before_step(number, action):
@@ -97,6 +92,30 @@ def at_file_operation(action, within):
             action(event, str(arguments[0]))
 
     sys.addaudithook(hook)
+
+
+def at_call(action):
+    """For a fault: call `action(frame)` at each Python call once the ranks have met: a clock that no load skews."""
+    from moe_plugin_recipes.training.lifeline import Lifeline
+
+    enter = Lifeline.__enter__
+
+    def trace(frame, *_):
+        action(frame)
+
+    def enter_and_trace(self):
+        enter(self)
+        sys.settrace(trace)
+
+    Lifeline.__enter__ = enter_and_trace
+
+
+def count_moments(folder, rank):
+    """A harmless fault, which leaves this rank's numbers of calls and of hidden file operations in `folder`."""
+    calls, operations = itertools.count(), itertools.count()
+    at_call(lambda _: next(calls))
+    at_file_operation(lambda *_: next(operations), HIDDEN)
+    Finalize(None, lambda: (folder / str(rank)).write_text(f"{next(calls)} {next(operations)}"), exitpriority=1)
 
 
 def checkpoints(folder):

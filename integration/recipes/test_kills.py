@@ -14,10 +14,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from integration.recipes.jobs import RECIPE, Job, assert_same_run, at_file_operation, before_step, checkpoints
+from integration.recipes.jobs import (
+    HIDDEN,
+    RECIPE,
+    Job,
+    assert_same_run,
+    at_call,
+    at_file_operation,
+    before_step,
+    checkpoints,
+)
 from integration.recipes.runs import command, metrics
-
-OPERATIONS = 45  # Rank 0 touches its checkpoints' folder a few times more than this in a run.
 
 
 def signal_at_file_operation(number, within, count, victim, rank):
@@ -33,15 +40,16 @@ def signal_at_file_operation(number, within, count, victim, rank):
         at_file_operation(send, within)
 
 
-def kill_after(job, folder, seconds, victims):
-    """By rank 0's own clock, so that the moments cover the run however busy the machine is."""
-    clock = psutil.Process(job.ranks[0].pid)
-    while sum(clock.cpu_times()[:2]) < seconds:
-        assert job.ranks[0].is_alive(), job.errors
-        time.sleep(0.002)
-    met = (folder / ".lock").exists()  # Until then it is the launcher that ends the others.
-    for victim in victims if met else range(len(job.ranks)):
-        job.ranks[victim].kill()
+def kill_at_call(count, victims, rank):
+    seen = itertools.count()
+
+    def kill(frame):
+        if next(seen) == count:
+            print(f"killed in {frame.f_code.co_qualname}", file=sys.stderr, flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if rank in victims:
+        at_call(kill)
 
 
 def assert_nothing_left(job):
@@ -51,27 +59,26 @@ def assert_nothing_left(job):
             assert os.getsid(process.pid) not in sessions, process
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))])
+@pytest.mark.parametrize("seed", [n if n in (1, 12) else pytest.param(n, marks=pytest.mark.slow) for n in range(20)])
 def test_a_killed_run_resumes_to_the_bit(seed, uninterrupted, tmp_path):
-    """Even seeds kill at a random time. Odd ones kill within a save or a pruning, the first among the second's shards."""
+    """Even seeds kill at any function call. Odd ones kill at a file operation of a save or a pruning."""
     chance = random.Random(seed)
-    if seed % 2:
-        within, count = (
-            (".step-00000004.partial/__", 1) if seed == 1 else ("checkpoints/.", chance.randrange(OPERATIONS))
-        )
-        job = Job(tmp_path, fault=functools.partial(signal_at_file_operation, signal.SIGKILL, within, count, 0))
-    else:
-        job = Job(tmp_path)
-        kill_after(
-            job, tmp_path, chance.uniform(0, 0.75) * uninterrupted.cpu_seconds, chance.choice([[0], [1], [0, 1]])
-        )
+    if seed == 1:  # Once the shards are written, and before the checkpoint is whole.
+        fault = functools.partial(signal_at_file_operation, signal.SIGKILL, ".step-00000004.partial/__", 1, 0)
+    elif seed % 2:
+        count = chance.randrange(uninterrupted.file_operations)
+        fault = functools.partial(signal_at_file_operation, signal.SIGKILL, HIDDEN, count, 0)
+    else:  # The number of calls varies a little with the garbage collector.
+        count = chance.randrange(uninterrupted.calls * 98 // 100)
+        fault = functools.partial(kill_at_call, count, chance.choice([[0], [1], [0, 1]]))
+    job = Job(tmp_path, fault=fault)
     statuses = job.wait()
     print(statuses, job.errors, sorted(path.name for path in tmp_path.glob("checkpoints/*")))
     assert -signal.SIGKILL in statuses and 0 not in statuses
     assert_nothing_left(job)
     Job(tmp_path).finish()
     assert_same_run(tmp_path, uninterrupted.folder)
-    assert not list(tmp_path.glob("checkpoints/.*"))
+    assert not list(tmp_path.glob("checkpoints/.*"))  # No half-written or half-removed checkpoint keeps its room.
 
 
 def terminate_in_step(number, rank):

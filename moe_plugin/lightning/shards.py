@@ -22,7 +22,13 @@ def write_shards(shards: dict[str, Any], draft: Path, folder: Path, metadata: di
     """Collective. Messages name the `folder` that `draft` is to become."""
     checked = _Checked("torch_dist", 1)
     with writing(folder):
-        dist_checkpointing.save(shards, str(draft), checked, async_sharded_save=True, content_metadata=metadata)
+        try:
+            dist_checkpointing.save(shards, str(draft), checked, async_sharded_save=True, content_metadata=metadata)
+        except RuntimeError:
+            # 0.16 writes this file through C++, which drops the system's reason. Writing on brings it back.
+            with open(draft / "common.pt", "ab") as file:
+                file.write(bytes(2**16))
+            raise
     by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(checked.shards, checked.keep_only_main_replica)
     planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     with writing(folder):

@@ -54,7 +54,8 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"run_dir={self.name!r} cannot be written: {error.strerror}. Choose another.") from None
         try:
-            for leftover in self.path.glob("checkpoints/.step-*.partial"):  # Of a killed save, and as large as one.
+            # What a killed save or pruning has left may be as large as a checkpoint.
+            for leftover in (*self.path.glob("checkpoints/.step-*.partial"), *self.path.glob("checkpoints/.removed")):
                 shutil.rmtree(leftover, ignore_errors=True)
             yield
         finally:
