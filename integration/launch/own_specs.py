@@ -7,6 +7,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import MoETransformerLayer, TransformerLayerSubmodules
 
 from integration.megatron.models import Norm, block_spec
+from moe_plugin.megatron import install
 from moe_plugin.megatron.specs import gpt_with, hybrid_with
 
 olmo = gpt_with(merge="olmo")
@@ -14,6 +15,10 @@ olmo = gpt_with(merge="olmo")
 
 def with_norm(model):
     return block_spec(model.transformer)
+
+
+def by_install(model):
+    return install(with_norm(model), model.transformer)
 
 
 def without_attention(model):

@@ -45,7 +45,6 @@ MORE_JOBS = {
 
 
 def against_stock(folder, jobs):
-    gaps = {}
     for index, (name, (flags, parts, tolerance)) in enumerate(jobs.items()):
         with case(name):
             job = f"{flags} --train-iters 5 --save-interval 1"
@@ -54,14 +53,12 @@ def against_stock(folder, jobs):
             theirs, mine = stock(job), ours(f"{job} --tensorboard-dir {folder}/{index}/log")
             assert list(mine.grad_norm) == [2, 3, 4, 5]
             assert mine.parts == parts
-            gaps[name] = largest_gap(mine, theirs)
-            assert gaps[name] <= tolerance
-    return gaps
+            assert largest_gap(mine, theirs) <= tolerance
 
 
 @pytest.mark.parametrize("jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.slow)], ids=["published", "further"])
 def test_each_job_follows_stock(tmp_path, jobs):
-    print(run_ranks(2, against_stock, tmp_path, jobs))
+    run_ranks(2, against_stock, tmp_path, jobs)
 
 
 def over_context_ranks(folder):

@@ -62,6 +62,9 @@ def formats(folder):
             moved = ours(resume)
             assert "SequentialMLP" in moved.parts and "DispatcherAdapter" in moved.parts
             assert largest_gap(moved, straight) < CURVE
+    with pytest.raises(ConfigError, match=f"dp_reshardable format.*{RESHARDABLE}"):  # Here only the layer can tell.
+        own = f"--spec integration.launch.own_specs by_install --load {folder}/buffers"
+        stock(f"{job} --use-distributed-optimizer {RESHARDABLE} {own}")
     weights_only = ours(f"{job} --use-distributed-optimizer {RESHARDABLE} --load {folder}/buffers --finetune")
     assert "StackedExperts" in weights_only.parts
 

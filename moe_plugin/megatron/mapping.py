@@ -87,7 +87,7 @@ def _why(config: TransformerConfig, kind: str) -> str:
 
 
 def _flat(options: MoEConfig) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in dataclasses.asdict(dataclasses.replace(options, merge=options.scales)).items():
         flat |= {f"{key}.{inner}": value[inner] for inner in value} if isinstance(value, dict) else {key: value}
     return flat
