@@ -43,10 +43,22 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         ) from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or name}: {str(error).splitlines()[0]}") from None
-    tag = "-" + hashlib.sha256(json.dumps(overrides).encode()).hexdigest()[:8] if overrides else ""
     if values.get("run_dir") is None:
-        values["run_dir"] = f"runs/{Path(name).stem}{tag}"
+        values["run_dir"] = _default_run_dir(name, overrides)
     return build_recipe(values)
+
+
+def _default_run_dir(name: str, overrides: Sequence[str]) -> str:
+    """`runs/NAME` belongs to the shipped NAME, or else to `./NAME.yaml`. Any other file adds its path to the hash."""
+    file, words = Path(name).expanduser(), list(overrides)
+    if name.lower() not in shipped_recipes():
+        file = file.parent.resolve() / file.name
+        if file.is_relative_to(Path.cwd()):  # As `runs/` is, so that a project can move with its runs.
+            file = file.relative_to(Path.cwd())
+        if str(file) != f"{file.stem}.yaml" or file.stem.lower() in shipped_recipes():
+            words.append(str(file))
+    tag = "-" + hashlib.sha256(json.dumps(words).encode()).hexdigest()[:8] if words else ""
+    return f"runs/{file.stem}{tag}"
 
 
 def build_recipe(values: dict[str, Any]) -> Recipe:

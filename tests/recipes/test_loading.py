@@ -1,5 +1,7 @@
 """Recipes as people write and save them."""
 
+from pathlib import Path
+
 import pytest
 
 from moe_plugin import BalanceLoss, ConfigError, Scales
@@ -98,6 +100,21 @@ def test_each_command_has_a_folder_of_its_own():
     assert folders[0] == "runs/olmo-tiny"
     assert len(set(folders)) == len(folders)
     assert load_recipe("olmo-tiny", commands[1]).run_dir == folders[1]
+
+
+def test_recipes_of_the_same_name_never_share_a_folder(tmp_path, monkeypatch):
+    names = ["my.yaml", "my.yml", "a/my.yaml", "b/my.yaml", "../my.yaml", "olmo-tiny.yaml"]
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    for file in map(Path, names):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(RECIPE.replace("run_dir: out", ""))
+    folders = [load_recipe(name).run_dir for name in (*names, "olmo-tiny")]
+    assert (folders[0], len(set(folders))) == ("runs/my", len(folders))
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    (tmp_path / "link").symlink_to(moved)
+    for prefix in ("./", f"{moved}/", f"{tmp_path}/link/"):
+        assert [load_recipe(prefix + name).run_dir for name in names] == folders[:-1]
 
 
 @pytest.mark.parametrize(
