@@ -107,7 +107,7 @@ class Microbatch:
     def share(self, scope: Scope, earlier: Tensor, window: Window | None) -> Share:
         """`earlier [N]` holds the synchronized counts of the step's previous microbatches."""
         if scope == "local":
-            return Share(relative_load(self.requested, self.dtype), self.local_weights())
+            return Share(relative_load(self.requested, self.dtype), self.local_weights)
         if scope == "instance":
             assert self.documents is not None
             routes, index = self._by_document.sum(1, keepdim=True), self.documents.index
@@ -123,6 +123,7 @@ class Microbatch:
         counts = earlier + self.synchronized if scope == "online_global" else self.synchronized
         return Share(relative_load(counts, self.dtype), self._weights(self.synchronized.sum(), self.groups.replicas))
 
+    @cached_property
     def local_weights(self) -> Tensor | float:
         """Token weights of a mean over this rank's own tokens."""
         return self._weights(self.requested.sum(), 1 / self.groups.shards)

@@ -182,7 +182,7 @@ class Balancer(nn.Module):
             if loss.scope == "online_global":
                 tally.synchronized.add_(microbatch.synchronized)
             if loss.scope == "instance":
-                weights = torch.as_tensor(share.weights)
+                weights = _tensor(share.weights, routed.weights)
                 sums = torch.stack([(weights * share.load * scores()).sum(), weights.sum()])
             else:
                 sums = torch.stack([(share.load * mass).sum(), z_and_tokens[1]]) * share.weights
@@ -190,9 +190,9 @@ class Balancer(nn.Module):
             gradient = share.load * (share.weights * factors[loss.scope])
             by_scores = gradient if by_scores is None else by_scores + gradient
         if "z" in factors:
-            weight = microbatch.local_weights()
+            weight = microbatch.local_weights
             tally.terms[TERMS.index("z")].add_(z_and_tokens * weight)
-            by_z = mass.new_ones((), dtype=dtype).mul_(weight * factors["z"])
+            by_z = _tensor(weight * factors["z"], routed.weights)
         tally.routes[0].add_(requested)
         tally.non_finite.add_(routed.counts[size])
         self.microbatches += 1
@@ -278,6 +278,11 @@ class Balancer(nn.Module):
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         super()._load_from_state_dict(*arguments, **keywords)
         self.bias = self.bias.float()  # Loading with `assign=True` takes the checkpoint's dtype.
+
+
+def _tensor(value: Tensor | float, like: Tensor) -> Tensor:
+    """A number arrives by a fill, which unlike a copy from the host waits for nothing."""
+    return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
 
 
 def capturing(state: Tensor) -> bool:

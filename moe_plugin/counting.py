@@ -74,7 +74,8 @@ class _Route(torch.autograd.Function):
         if key is None:
             by_logits = library.route_backward(logits, experts, by_weights, None, None, *ctx.options)
         else:
-            by_logits, by_key = _count(key, by_weights, logits, experts, weights, *tallied, ctx.documents, *ctx.options)
+            seen = logits, experts, weights, *tallied, ctx.documents
+            by_logits, by_key = _count(key, by_weights, *seen, torch.compiler.is_compiling(), *ctx.options)
         need_logits, need_key = ctx.needs_input_grad[:2]
         return by_logits if need_logits else None, by_key if need_key else None, None, None, None, None, None, None
 
@@ -104,15 +105,19 @@ def _count(
     sums: Tensor,
     document_index: Tensor | None,
     document_count: int,
+    borrowed: bool,
     score: str,
     normalize: bool,
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The whole objective's gradient by the logits, and one for the anchor."""
+    balancer = Handle.owner(key)
+    if borrowed and balancer.observer:  # It keeps them for later, and a compiled graph reuses their memory.
+        experts, weights, counts = experts.clone(), weights.clone(), counts.clone()
     documents = None if document_index is None else Documents(document_index, document_count)
     scores = functools.partial(scores_of, logits, score)
-    losses = Handle.owner(key).count_routed(Routed(experts, weights, counts, sums), scores, documents)
+    losses = balancer.count_routed(Routed(experts, weights, counts, sums), scores, documents)
     return library.route_backward(logits, experts, by_weights, *losses, score, normalize, scale, backend), key.clone()
 
 

@@ -39,8 +39,11 @@ class Router(nn.Module):
         self._agreed = 1  # The size of the largest group that has compared its options.
 
     def require_agreement(self, group: Group) -> None:
-        """Collective. Only the first call communicates, and refuses options that differ among the group's ranks."""
-        if group_size(group) > self._agreed:
+        """Collective. Only the first call communicates, and refuses options that differ among the group's ranks.
+
+        A compiled forward leaves this to `Step.begin`.
+        """
+        if not torch.compiler.is_compiling() and group_size(group) > self._agreed:
             current = {"balance": self.balancer.balance, "bias": self.balancer.control}  # A callback may replace them.
             require_same(vars(self.options) | current, group)
             self._agreed = group_size(group)

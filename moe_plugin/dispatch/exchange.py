@@ -66,7 +66,6 @@ class ExchangeTransfer:
     def combine(self, y: Tensor) -> Tensor:
         return linear_map(self._exchange.fetch, self._exchange.send, y)[0]
 
-    @torch.no_grad()
     def _send(self) -> Rows:
         tokens = [tensor.detach() for tensor in self._tokens]
         if self._started is None:

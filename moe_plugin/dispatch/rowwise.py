@@ -80,8 +80,8 @@ class _Rowwise:
         order, index = (self.send_order, self.source_place) if first else (None, self.source_slot)
         rows = _rowwise_send(list(tokens), order, self.source, index, self.setup.top_k, *self.scratch)
         if first:
-            self.source_slot = rows.pop()
-        return tuple(rows)
+            self.source_slot = rows[-1]
+        return tuple(rows[: len(tokens)])
 
     def fetch(self, *received: Tensor) -> Rows:
         return tuple(_rowwise_fetch(list(received), self.owner, self.owner_row, *self.scratch))

@@ -69,7 +69,7 @@ class Transport(nn.Module):
         # The other width groups must stop too, or they would wait for this one in the next collective.
         tokens = gathered(tokens[None], self.expert_group)
         check_tokens(tokens.flatten(), len(x), max_tokens)
-        return Gather(self.width_group, len(x), common_tokens(tokens, len(x), max_tokens))
+        return Gather(self.width_group, x, common_tokens(tokens, len(x), max_tokens))
 
     def _dispatcher(self, x: Tensor) -> Dispatcher:
         if torch.compiler.is_compiling() and self.options.dispatcher in ("auto", *BUILT_IN):

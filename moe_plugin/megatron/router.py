@@ -21,6 +21,7 @@ from moe_plugin.megatron.packing import PackingRelay, documents_of
 from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING, has_contiguous_context, option
 from moe_plugin.router import RequestedRoutes, Router
 from moe_plugin.schedule import ever_positive
+from moe_plugin_kernels.tracing import Handle, operator
 
 # Megatron's checkpoint key. No attribute has this name, or Megatron would update the bias a second time.
 BIAS_KEY = "expert_bias"
@@ -48,6 +49,7 @@ class PluginRouter(Router):
         super().__init__(options, Balancer(options, groups, loop.scale, config.calculate_per_token_loss))
         self.config, self.loop, self.relay, self.is_mtp_layer = config, loop, relay, is_mtp_layer
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        self.handle = Handle(self)
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # `HybridModel` sets it.
         self.bias = nn.Parameter(torch.empty(options.num_experts)) if config.add_bias_linear else None
@@ -76,15 +78,16 @@ class PluginRouter(Router):
     ) -> tuple[Tensor, Tensor]:
         """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
         config = self.config
-        if self.training:
-            self.require_agreement(self.balancer.groups.batch)
-            self.loop.join(self.balancer)
+        if self.training and not torch.compiler.is_compiling():
+            self.join_loop()
         if (jitter := config.moe_input_jitter_eps) is not None:
             hidden = hidden * torch.empty_like(hidden).uniform_(1 - jitter, 1 + jitter)
         tensor_rank = self.tp_group.rank() if config.sequence_parallel else 0
         documents = self._documents(hidden, packed_seq_params, tensor_rank)
         padding = None if padding_mask is None else self._own_padding(padding_mask, hidden, tensor_rank)
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
+        if self.training and torch.compiler.is_compiling():
+            routes = RequestedRoutes(_join_loop(self.handle.key, routes.experts), routes.weights)
         if self.options.dispatcher == "megatron":
             weights, kept = self._dense(routes)
             if self.balancer.observer:
@@ -92,6 +95,10 @@ class PluginRouter(Router):
                 self.balancer.observer.admitted(routes, lost, hidden.shape[:-1], None)
             return weights, kept
         return routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
+
+    def join_loop(self) -> None:
+        self.require_agreement(self.balancer.groups.batch)
+        self.loop.join(self.balancer)
 
     def logits(self, x: Tensor) -> Tensor:
         logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
@@ -158,6 +165,13 @@ class PluginRouter(Router):
             pad_to_capacity=config.moe_pad_expert_input_to_capacity,
         )
         return counting_drops(self.balancer, weights, (chosen & ~kept).sum(0)), kept
+
+
+@operator(lambda key, experts: torch.empty_like(experts), stateful=True)
+def _join_loop(key: Tensor, experts: Tensor) -> Tensor:
+    """Finding the schedule means reading the call stack, so a graph does it each time that it runs."""
+    Handle.owner(key).join_loop()
+    return experts.clone()
 
 
 def lost_routes(experts: Tensor, kept: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
         name = function.overloadpacket.__name__
-        if not (function.is_view or "empty" in name or name == "_unsafe_view"):
+        if not (function.is_view or "empty" in name or name in ("_unsafe_view", "promote_types")):
             self.launches.append((name, again))
         return results
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin import ConfigError, Step
+from moe_plugin import ConfigError, Step, record_routes, replay_routes
+from moe_plugin.diagnostics import Monitor
 from tests import oracle
 from tests.compare import assert_close
 from tests.core.reference import BIAS, expected_layer, make_layer, randn, wide_weights
@@ -148,6 +149,36 @@ def test_main_grad_takes_every_microbatch_and_megatrons_hook_is_content(compiler
     assert len(fired) == 6
     for name, weight in layer.named_parameters():
         assert_close(getattr(weight, "main_grad", weight.grad), weights[name].grad, name=name)
+
+
+@pytest.mark.slow
+@each_compiler
+@pytest.mark.parametrize("watcher", ["monitor", "replay"])
+def test_what_breaks_the_graph_is_still_right(compiler, watcher, tmp_path):
+    def history(compile_it):
+        layer, x = make_layer(**EVERYTHING), randn(2, 3, 9, 12)
+        run, step, around = torch.compile(layer, backend=compiler) if compile_it else layer, Step(layer), None
+        monitor = Monitor(tmp_path / str(compile_it), every=1)
+        if watcher == "monitor":
+            monitor.attach(layer)
+            monitor.open()
+        else:
+            with record_routes(layer) as routes, torch.no_grad():
+                run(x[1]), run(x[0])
+            around = replay_routes(layer, routes)
+        step.begin(2)
+        with around or contextlib.nullcontext():
+            for batch in x:
+                run(batch).sum().backward()
+        report = step.end()[""]
+        results = [layer.router.weight.grad, report.requested, report.kept]
+        if watcher == "monitor":
+            watched = monitor.end_step(1)
+            results += [torch.tensor(watched[name]) for name in ("margin", "sum_p2", "imbalance", "drop_rate")]
+        return results
+
+    for ours, eager in zip(history(True), history(False), strict=True):
+        assert_close(ours, eager)
 
 
 @pytest.mark.slow

@@ -114,7 +114,8 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "threads": 32 * kernel.metadata.num_warps,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        # ptxas sometimes reserves a few bytes of stack that no instruction touches.
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]) if re.search(r"\b(STL|LDL)\b", sass) else 0,
         "scratch": kernel.metadata.global_scratch_size,
         "wgmma": "wgmma.mma_async" in ptx,
         # A product stays in flight while the next is issued, unless Triton or ptxas had to serialise them.
@@ -124,7 +125,8 @@ def describe(kernel):
         "async_copies": "LDGSTS" in sass,
         "tensor_cores": bool(re.search(r"\b(HMMA|HGMMA|UTCHMMA)", sass)),
         "wide_loads": bool(re.search(r"LDG\.E\.128", sass)),
-        "atomics": bool(re.search(r"\b(ATOM|ATOMG|ATOMS|RED|REDG|UTMAREDG)\.", sass)),
+        # Not ATOMS, by which ptxas itself allocates Blackwell's tensor memory.
+        "atomics": bool(re.search(r"\b(ATOM|ATOMG|RED|REDG|UTMAREDG)\.", sass) or re.search(r"\s(atom|red)\.", ptx)),
     }
 
 
@@ -169,4 +171,4 @@ def compile_case(case):
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         for facts in compile_case(CASES[name]):
-            print(json.dumps({"case": name} | facts), flush=True)
+            print(json.dumps({"case": name, "capability": CASES[name].capability} | facts), flush=True)

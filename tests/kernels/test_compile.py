@@ -1,4 +1,4 @@
-"""What the compiler makes of the real launches. `compile_kernels.py` holds further cases, to run by hand."""
+"""What the compiler makes of the real launches."""
 
 import json
 import os
@@ -6,41 +6,56 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from moe_plugin_kernels.triton_ops.launch import HOPPER
 
-CASES = ["bf16", "fp16", "fp32"]
+ROUTER = {"route", "add_partials", "route_backward", "count_slots", "scan_counts", "place_slots"}
+MOVERS = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused", "activate"}
 # A Hopper multiprocessor. Each program also pays 1 KiB of shared memory to the system.
 SHARED_BYTES, REGISTERS = 228 * 1024, 65536
+KNOWN_SPILLS = {("bf16-blackwell", "project")}  # as docs/kernels.md says
 
 
-def compile_all():
+def compile_case(case):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
-    result = subprocess.run([sys.executable, script, *CASES], env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, script, case], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
-
-
-def test_sm90_compile():
-    """One test, so that parallel test workers do not each compile everything."""
-    kernels = compile_all()
-    movers = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused"}
-    assert {k["kernel"] for k in kernels} == movers | set(HOPPER)
-    for case in CASES:
-        assert {k["kernel"] for k in kernels if k["case"] == case} >= set(HOPPER)
-
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert ROUTER | set(HOPPER) <= {k["kernel"] for k in kernels} <= ROUTER | MOVERS | set(HOPPER)
     for k in kernels:
         assert not k["recompiled"], k
-        assert k["spilled"] == 0 and k["scratch"] == 0 and not k["atomics"], k
-        if k["kernel"] in movers:
-            assert k["wide_loads"] or k["kernel"] not in ("gather_rows", "sum_rows"), k
-        elif k["case"] == "fp32":
-            assert not k["tf32"] and k["shared"] <= 64 * 1024, k
-        else:
+        assert k["scratch"] == 0 and not k["atomics"], k
+        assert k["spilled"] == 0 or (case, k["kernel"]) in KNOWN_SPILLS, k
+        assert k["tma_loads"] or k["shared"] <= 64 * 1024, k
+    return kernels
+
+
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize(
+    "case", ["bf16", *slow("bf16-fine", "bf16-finest", "fp16", "bf16-ragged-edges", "bf16-widest")]
+)
+def test_hopper(case):
+    kernels = compile_case(case)
+    for k in kernels:
+        if k["kernel"] in HOPPER:
             resident = HOPPER[k["kernel"]].resident
             assert resident * (k["shared"] + 1024) <= SHARED_BYTES, k
             assert resident * k["threads"] * k["registers"] <= REGISTERS, k
             assert k["wgmma"] and k["wgmma_overlaps"] and k["tma_loads"], k
             assert k["async_copies"] or k["kernel"] != "gate_up", k
-    for case in CASES:
-        assert any(k["wide_loads"] for k in kernels if (k["case"], k["kernel"]) == (case, "pull_rows"))
+    if case != "bf16-ragged-edges":
+        assert all(k["wide_loads"] for k in kernels if k["kernel"] in ("gather_rows", "sum_rows", "activate"))
+        assert any(k["wide_loads"] for k in kernels if k["kernel"] == "pull_rows")
+
+
+@pytest.mark.parametrize("case", slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ada", "bf16-blackwell"))
+def test_portable(case):
+    for k in compile_case(case):
+        assert not k["tma_loads"], k
+        if k["kernel"] in HOPPER:
+            assert k["tensor_cores"] == (case != "fp32") and k["tf32"] == (case == "tf32"), k

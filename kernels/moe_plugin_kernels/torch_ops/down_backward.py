@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..slots import SlotOrder
-from .grouped import grouped_matmul
+from .grouped import bands, grouped_matmul
 
 
 def down_backward(
@@ -15,21 +15,19 @@ def down_backward(
     `weights` [S,J]. Spare rows are undefined.
     """
     offsets = slots.offsets.tolist()
-    used = offsets[-1]
-    order = slots.order[:used].long()
+    order = slots.order[: offsets[-1]].long()
     grad_pre, hidden = torch.empty_like(pre), pre.new_empty(pre.shape[0], w2.shape[2])
-    grad_gate, grad_up = grad_pre[:used].chunk(2, dim=1)
+    row_weights, by_row = weights.flatten().index_select(0, order)[:, None], weights.new_empty(len(order))
+    grouped_matmul(grad_rows, w2, offsets, hidden)  # The gradient lies there until the activations replace it.
 
-    grad = grouped_matmul(grad_rows, w2, offsets, pre.new_empty(used, w2.shape[2])).to(weights.dtype)
-    gate, up = pre[:used].to(weights.dtype).chunk(2, dim=1)
-    weight = weights.flatten().index_select(0, order)[:, None]
-    silu = F.silu(gate)
-    activation = silu * up
-    torch.mul(activation, weight, out=hidden[:used])
-
-    # <grad_out, activation @ w2.T> = <grad_out @ w2, activation>, so the experts' outputs are not needed.
-    grad_weights = weights.new_zeros(weights.numel()).index_copy_(0, order, activation.mul_(grad).sum(dim=1))
-    grad *= weight
-    torch.mul(grad, silu, out=grad_up)
-    grad_gate.copy_(torch.ops.aten.silu_backward(grad.mul_(up), gate))
-    return grad_pre, hidden, grad_weights.view(weights.shape)
+    for band in bands(len(order)):
+        grad, weight = hidden[band].to(weights.dtype), row_weights[band]
+        (gate, up), (grad_gate, grad_up) = pre[band].to(weights.dtype).chunk(2, dim=1), grad_pre[band].chunk(2, dim=1)
+        silu, weighted = F.silu(gate), grad * weight
+        activation = silu * up
+        # <grad_out, activation @ w2.T> = <grad_out @ w2, activation>, so the experts' outputs are not needed.
+        torch.sum(grad.mul_(activation), dim=1, out=by_row[band])
+        torch.mul(activation, weight, out=hidden[band])
+        torch.mul(weighted, silu, out=grad_up)
+        grad_gate.copy_(torch.ops.aten.silu_backward(weighted.mul_(up), gate))
+    return grad_pre, hidden, weights.new_zeros(weights.numel()).index_copy_(0, order, by_row).view(weights.shape)

@@ -1,4 +1,4 @@
-"""The product that `gate_up`, `project` and `down_backward` share."""
+"""What `gate_up`, `project` and `down_backward` share."""
 
 from itertools import pairwise
 
@@ -12,3 +12,9 @@ def grouped_matmul(rows: Tensor, w: Tensor, offsets: list[int], out: Tensor) -> 
         if start < end:
             torch.mm(rows[start:end], w[expert], out=out[start:end])
     return out[: offsets[-1]]
+
+
+def bands(rows: int) -> list[slice]:
+    """At most eight stretches of `rows`, so that an epilogue's temporaries stay a fraction of its operands."""
+    height = max(-(-rows // 8), 128)
+    return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]

@@ -75,7 +75,7 @@ def _down_backward(
     for tile in range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0)):
         expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES)
         i = tl.arange(0, BM)
-        weight = tl.load(weights + tl.load(order + first + tl.minimum(i, count - 1)))[:, None]
+        slot = tl.load(order + first + tl.minimum(i, count - 1))
 
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, H, BK):
@@ -83,6 +83,8 @@ def _down_backward(
             right = load_weights(w2, expert, k, column_tile * BN, H, WIDTH, BK, BN, False, 1, TMA)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
+        # Loaded before the product, the weights would hold up its first loads until the slots had arrived.
+        weight = tl.load(weights + slot)[:, None]
         parts = split_columns(total, PARTS)
         partial = tl.zeros((BM,), tl.float32)
         for part in tl.static_range(PARTS):

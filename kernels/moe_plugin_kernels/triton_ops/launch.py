@@ -63,7 +63,7 @@ HOPPER: dict[Product, Tiling] = {
 }
 # These need under 64 KiB of shared memory, and leave registers for the addresses of unaligned loads.
 PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
-PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, resident=2)
+PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, parts=2, resident=2)
 # The most programs that route, and that sort. They are the same on every GPU, and so is the order of the sums.
 ROUTING_PROGRAMS = 1024
 SORTING_PROGRAMS = 512
@@ -106,10 +106,10 @@ def row_blocks(rows: int, width: int) -> tuple[tuple[int, int], dict[str, Any]]:
     return (triton.cdiv(rows, height), triton.cdiv(width, columns)), {"BR": height, "BC": columns, **OPTIONS}
 
 
-def token_blocks(tokens: int, lanes: int, elements: int = 2048) -> tuple[int, dict[str, Any]]:
+def token_blocks(tokens: int, lanes: int, elements: int = 1024) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the block, for kernels that hold all `lanes` experts of each token in registers."""
     height = min(max(elements // lanes, 1), 128)
-    warps = min(max(height * lanes // 512, 4), 16)
+    warps = min(max(height * lanes // 256, 4), 16)
     return triton.cdiv(tokens, height), {"BT": height, "num_warps": warps, **OPTIONS}
 
 

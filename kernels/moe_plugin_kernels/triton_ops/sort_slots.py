@@ -39,7 +39,7 @@ def sort_slots(experts: Tensor, num_experts: int, rows: int) -> SlotOrder:
 def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Each expert's slots `[E]`, those that come before each stretch `[programs,E]`, and how stretches are cut."""
     lanes = triton.next_power_of_2(num_experts)
-    blocks, block = token_blocks(experts.numel(), lanes, elements=4096)
+    blocks, block = token_blocks(experts.numel(), lanes, elements=2048)
     each = triton.cdiv(blocks, launch.SORTING_PROGRAMS)
     table = experts.new_empty(triton.cdiv(blocks, each), num_experts, dtype=torch.int32)
     totals = experts.new_empty(num_experts, dtype=torch.int64)
