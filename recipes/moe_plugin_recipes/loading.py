@@ -36,7 +36,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             _forget_conventions(tree)
         for override in overrides:
             apply_override(tree, override)
-        values = typing.cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        values = _resolved(tree, Path(name).expanduser().parent.absolute())
     except MissingMandatoryValue as error:
         raise ConfigError(
             f"{error.full_key} has no default in {name}; add {error.full_key}=... to the command."
@@ -46,6 +46,15 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if values.get("run_dir") is None:
         values["run_dir"] = _default_run_dir(name, overrides)
     return build_recipe(values)
+
+
+def _resolved(tree: DictConfig, folder: Path) -> dict[str, Any]:
+    if "recipe_folder" in tree:
+        raise ConfigError("recipe_folder stands for the folder of the recipe's file, and cannot be set; remove it.")
+    tree.recipe_folder = str(folder).replace("${", r"\${")
+    values = typing.cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+    del values["recipe_folder"]
+    return values
 
 
 def _default_run_dir(name: str, overrides: Sequence[str]) -> str:
@@ -84,11 +93,7 @@ def recipe_values(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_yaml(recipe: Recipe) -> str:
-    return values_yaml(recipe_values(recipe))
-
-
-def values_yaml(values: dict[str, Any]) -> str:
-    escaped = json.dumps(values).replace("${", r"\\${")  # Text must not turn into an interpolation.
+    escaped = json.dumps(recipe_values(recipe)).replace("${", r"\\${")  # Text must not turn into an interpolation.
     return OmegaConf.to_yaml(json.loads(escaped))
 
 

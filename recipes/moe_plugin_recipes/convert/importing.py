@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 
 from moe_plugin import ConfigError
 from moe_plugin_recipes.convert.config_json import read_config
@@ -14,13 +15,16 @@ from moe_plugin_recipes.convert.imported import IMPORT_VERSION, MANIFEST, TOKENI
 from moe_plugin_recipes.convert.shards import Shards, write_shards
 from moe_plugin_recipes.convert.tokenizer import write_tokenizer
 from moe_plugin_recipes.convert.weights import blocks, require_shapes
-from moe_plugin_recipes.loading import build_recipe, values_yaml
+from moe_plugin_recipes.loading import build_recipe
 from moe_plugin_recipes.recipe import RECIPE_VERSION, Recipe
 
 _log = logging.getLogger(__name__)
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_HEADER = "# Written by moe-plugin convert. Set data.path, the layout and the schedule for your job.\n"
+_HEADER = """\
+# Written by moe-plugin convert. Set data.path, the layout and the schedule for your job.
+# ${recipe_folder} is the folder of this file. In a copy elsewhere, put the import's path in its place.
+"""
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -45,8 +49,8 @@ def import_model(source: Path, target: Path, tokenizer: str | None = None) -> No
         write_shards(draft / WEIGHTS, joined, recipe.model.layers + 2)
         manifest = {"version": IMPORT_VERSION, "architecture": architecture.name, "settings": recipe.weight_settings}
         write_json(draft / MANIFEST, manifest)
-        values = _recipe_values(sections, target, tokenizer, _PRECISIONS[shards.read(_EMBEDDING).dtype])
-        (draft / "recipe.yaml").write_text(_HEADER + values_yaml(values), encoding="utf-8")
+        values = _recipe_values(sections, tokenizer, _PRECISIONS[shards.read(_EMBEDDING).dtype])
+        (draft / "recipe.yaml").write_text(_HEADER + OmegaConf.to_yaml(values), encoding="utf-8")
     if tokenizer is None:
         _log.warning("%r has no tokenizer.json, so training needs data.tokenizer.", str(source))
     command = f"moe-plugin train {shlex.quote(str(target / 'recipe.yaml'))} data.path=..."
@@ -66,12 +70,12 @@ def _checked_shards(source: Path, recipe: Recipe, vocab_size: int) -> Shards:
     return shards
 
 
-def _recipe_values(sections: dict[str, Any], target: Path, tokenizer: str | None, precision: str) -> dict[str, Any]:
+def _recipe_values(sections: dict[str, Any], tokenizer: str | None, precision: str) -> dict[str, Any]:
+    here = "${recipe_folder}"  # With fixed paths, a copy of the folder would resume the original's run.
     return {
         "version": RECIPE_VERSION,
-        # The default follows the file's name, under which every import would resume the first one's run.
-        "run_dir": str(target / "run"),
+        "run_dir": f"{here}/run",
         **sections,
-        "data": {"tokenizer": "???" if tokenizer is None else str(target / TOKENIZER)},
-        "train": {"init_from": str(target), "precision": precision, "lr": 1e-5, "micro_batch": 1},
+        "data": {"tokenizer": "???" if tokenizer is None else f"{here}/{TOKENIZER}"},
+        "train": {"init_from": here, "precision": precision, "lr": 1e-5, "micro_batch": 1},
     }

@@ -155,6 +155,16 @@ def test_a_model_without_a_tokenizer_asks_for_one(source, tmp_path, capsys):
     assert load_recipe(str(tmp_path / "b ${c}" / "recipe.yaml")).data.tokenizer == str(tmp_path / "b ${c}/tokenizer")
 
 
+def test_a_copy_of_an_import_has_nothing_to_do_with_the_original(source, tmp_path):
+    assert convert("import", source, tmp_path / "in") == 0
+    copy = shutil.copytree(tmp_path / "in", tmp_path / "à l'autre: bout")
+    recipe = load_recipe(str(copy / "recipe.yaml"))
+    paths = (recipe.train.init_from, recipe.run_dir, recipe.data.tokenizer)
+    assert paths == (str(copy), f"{copy}/run", f"{copy}/tokenizer")
+    with pytest.raises(ConfigError, match=r"recipe_folder .* cannot be set"):
+        load_recipe(str(copy / "recipe.yaml"), ["recipe_folder=other"])
+
+
 def test_an_overflow_is_not_exported(source, tmp_path, capsys):
     weights = {name: tensor.clone() for name, tensor in tensors(source).items()}
     weights[ROUTER][0, 0] = 1e5
