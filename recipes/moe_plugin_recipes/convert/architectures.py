@@ -17,8 +17,9 @@ class Architecture:
     model_class: str
     qk_norm: bool | Literal["across_heads"]
     width_field: str  # of an expert
-    norm_eps: float  # This and the next stand in where config.json is silent.
+    norm_eps: float  # This and the next two stand in where config.json is silent.
     rope_base: float
+    balance_coeff: float = 1e-3
     dense_layers: bool = False
     sliding_window: bool = False
     always_normalizes: bool = False
@@ -79,6 +80,7 @@ ARCHITECTURES = {
             width_field="intermediate_size",
             norm_eps=1e-5,
             rope_base=1e4,
+            balance_coeff=1e-2,
         ),
         Architecture(
             "qwen2_moe",

@@ -136,6 +136,7 @@ def _moe(fields: _Fields, architecture: Architecture, layers: int) -> dict[str, 
     if len(counts) > 1:
         raise fields.refusal("num_experts", "differs from num_local_experts")
     top_k = fields.get("num_experts_per_tok", int)
+    coeff = fields.get("router_aux_loss_coef", float, architecture.balance_coeff)
     moe = {
         "preset": architecture.name,
         "num_experts": counts.pop() if counts else fields.get("num_experts", int),
@@ -144,7 +145,7 @@ def _moe(fields: _Fields, architecture: Architecture, layers: int) -> dict[str, 
         "activation": activation,
         "normalize": architecture.always_normalizes or fields.get("norm_topk_prob", bool, False),
         # Theirs is K times Eq. 30 over all layers pooled, and ours a sum over layers.
-        "balance": {"scope": "local", "coeff": fields.get("router_aux_loss_coef", float, 0) * top_k / max(layers, 1)},
+        "balance": {"scope": "local", "coeff": coeff * top_k / max(layers, 1)},
     }
     if architecture.shared_expert:
         moe["shared_width"] = fields.get("shared_expert_intermediate_size", int)

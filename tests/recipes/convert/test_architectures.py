@@ -1,5 +1,7 @@
 """Which configs import, and which recipes export."""
 
+import dataclasses
+import importlib
 import json
 import re
 
@@ -7,22 +9,28 @@ import pytest
 import torch
 import transformers
 
-from moe_plugin import ConfigError
+from moe_plugin import ConfigError, MoE, Step
 from moe_plugin_recipes.convert.architectures import architecture_for
 from moe_plugin_recipes.convert.config_json import read_config
 from moe_plugin_recipes.loading import build_recipe, load_recipe
 from moe_plugin_recipes.plan.job import Job
 from moe_plugin_recipes.plan.sizes import parameters
+from tests.compare import assert_close
 
 # Full-size layers, in the spelling of transformers 4.
 SHAPE = {"num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 16, "vocab_size": 151936}
 SHAPE |= {"num_key_value_heads": 4, "num_experts_per_tok": 4, "rope_theta": 1e6, "rope_scaling": None}
 QWEN = {"moe_intermediate_size": 768, "num_experts": 60, "sliding_window": 32768, "use_sliding_window": False}
 CONFIGS = {
-    "mixtral": {"intermediate_size": 14336, "num_local_experts": 8, "sliding_window": None},
+    "mixtral": {
+        "intermediate_size": 14336,
+        "num_local_experts": 8,
+        "sliding_window": None,
+        "router_aux_loss_coef": 0.02,
+    },
     "qwen3_moe": QWEN | {"head_dim": 256, "mlp_only_layers": [0], "intermediate_size": 6144, "attention_bias": False},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 5632, "decoder_sparse_step": 1},
-    "olmoe": {"intermediate_size": 1024, "num_experts": 64, "clip_qkv": None, "router_aux_loss_coef": 0.01},
+    "olmoe": {"intermediate_size": 1024, "num_experts": 64, "clip_qkv": None},
 }
 
 
@@ -45,6 +53,25 @@ def test_the_recipe_describes_the_model_that_transformers_builds(name, tmp_path)
     assert read(tmp_path, name, encoding="utf-8-sig", newline="\r\n") == recipe
     default = transformers.AutoConfig.for_model(name).rope_parameters["rope_theta"]
     assert read(tmp_path, name, rope_theta=None).model.rope_base == default
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_balance_loss_pulls_as_hard_as_in_transformers(name, tmp_path):
+    """Where all layers route alike, pooling them changes nothing. Only Mixtral's config states a coefficient."""
+    recipe = read(tmp_path, name, num_hidden_layers=4)
+    config, layers = transformers.AutoConfig.from_pretrained(tmp_path), 4 - recipe.model.dense_layers
+    torch.manual_seed(0)
+    layer, x = MoE(dataclasses.replace(recipe.moe, hidden_size=8, expert_width=8)), torch.randn(2, 20, 8)
+    step = Step(layer)
+    step.begin(microbatches=1)
+    (layer(x).sum() * 0).backward()
+    step.end()
+    weight = layer.router.weight.detach().requires_grad_()
+    logits = x.flatten(0, 1) @ weight.T
+    theirs = importlib.import_module(f"transformers.models.{name}.modeling_{name}").load_balancing_loss_func
+    loss = theirs((logits, *[logits.detach()] * (layers - 1)), recipe.moe.num_experts, config.num_experts_per_tok)
+    (config.router_aux_loss_coef * loss).backward()
+    assert_close(layer.router.weight.grad, weight.grad)
 
 
 @pytest.mark.parametrize(
