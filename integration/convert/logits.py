@@ -1,5 +1,7 @@
 """The logits of the very model that `moe-plugin train` trains, before its first step and after its last."""
 
+import contextlib
+import io
 import os
 
 import torch
@@ -48,6 +50,15 @@ def probed(commands):
     GPTModule.on_train_start = GPTModule.on_train_end = probe
     train_here(*commands)
     return [(part, before, after) for (part, before), (_, after) in zip(probes[::2], probes[1::2], strict=True)]
+
+
+def warnings_of(commands):
+    lines = []
+    for arguments in commands:
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            train_here(arguments)
+        lines.append([line for line in errors.getvalue().splitlines() if " differs from " in line])
+    return lines
 
 
 def with_transformer_engines_keys(commands):

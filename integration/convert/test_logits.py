@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from integration.convert.logits import SHORT, TOKENS, train_and_probe, with_transformer_engines_keys, without_tf32
+from integration.convert.logits import (
+    SHORT,
+    TOKENS,
+    train_and_probe,
+    warnings_of,
+    with_transformer_engines_keys,
+    without_tf32,
+)
+from integration.ranks import run_ranks
 from integration.recipes.runs import assert_same_curve, metrics
 from moe_plugin_recipes.cli import main
 from tests.compare import relative_error
@@ -127,12 +135,34 @@ def test_what_cannot_be_exported_is_refused(root, alone, tmp_path, capsys):
     moved = shutil.copytree(checkpoint, tmp_path / "far" / "away")
     assert "with --recipe" in refusal(moved)
     edited = tmp_path / "edited.yaml"
-    edited.write_text((root / "0" / "recipe.yaml").read_text().replace("merge: olmo", "merge: routed_unit_sum"))
-    assert "moe.merge=" in refusal(moved, "--recipe", str(edited))
+    for key, old, new in (("merge", "olmo", "routed_unit_sum"), ("rope_base", 1, 5), ("sliding_window", "null", 4)):
+        edited.write_text((root / "0" / "recipe.yaml").read_text().replace(f"{key}: {old}", f"{key}: {new}"))
+        assert f".{key}=" in refusal(moved, "--recipe", str(edited))
     assert_same_logits(alone[""][1], export(moved, tmp_path / "whole", "--recipe", str(root / "0" / "recipe.yaml")))
     shard = next(moved.glob("*.distcp"))
     shard.write_bytes(shard.read_bytes()[::-1])
     assert "is damaged" in refusal(moved, "--recipe", str(root / "0" / "recipe.yaml"))
+
+
+def test_a_moved_import_resumes_and_other_conventions_get_a_warning(root, alone, tmp_path):
+    moved = shutil.copytree(root / "olmoe", tmp_path / "olmoe", ignore=shutil.ignore_patterns("weights"))
+    (tmp_path / "text.txt").write_text(TEXT * 200, encoding="utf-8")
+    shutil.copytree(root / "olmoe" / "tokenizer", tmp_path / "same")
+    branches = {
+        "model.sliding_window=4 data.tokenizer=bytes": ["model.sliding_window=4", "data.tokenizer='bytes'"],
+        "model.rope_base=500": ["model.rope_base=500.0"],
+        "model.rope_base=500 train.init_from=RUN": ["model.rope_base=500.0"],
+        "model.rope_base=500 train.init_from=null train.resume_from=RUN train.steps=4": ["model.rope_base=500.0"],
+        "data.tokenizer=SAME": [],
+    }
+    commands = [command(tmp_path, "olmoe", "train.steps=4")]
+    for index, overrides in enumerate(branches):
+        words = command(root, "olmoe", f"train.steps=1 {overrides} run_dir={tmp_path / str(index)}")
+        commands.append([w.replace("=RUN", f"={root}/olmoe/run").replace("=SAME", f"={tmp_path}/same") for w in words])
+    (warnings,) = run_ranks(1, warnings_of, commands)
+    assert [[line.partition(" differs from ")[0] for line in lines] for lines in warnings] == [[], *branches.values()]
+    assert (len(metrics(moved / "run")), len(metrics(root / "olmoe" / "run"))) == (4, 3)
+    assert metrics(moved / "run")[:3] == metrics(root / "olmoe" / "run")
 
 
 def check_runs(cases, results, root, folder):

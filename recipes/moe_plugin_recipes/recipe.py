@@ -303,6 +303,11 @@ class Recipe(Options):
             "moe.merge": vars(moe.scales),
         }
 
+    @property
+    def position_settings(self) -> dict[str, Any]:
+        """These too change what weights compute, but a new run may change them, to learn a longer context."""
+        return {f"model.{key}": getattr(self.model, key) for key in ("rope_base", "sliding_window")}
+
 
 def _require_multiple(key: str, value: int, factors: dict[str, int]) -> None:
     product = math.prod(factors.values())

@@ -15,10 +15,10 @@ from moe_plugin_recipes.convert.architectures import Architecture, architecture_
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.convert.config_json import config_of
 from moe_plugin_recipes.convert.files import new_folder, write_json
-from moe_plugin_recipes.convert.imported import TOKENIZER, is_import, open_import, require_settings
+from moe_plugin_recipes.convert.imported import TOKENIZER, imported_settings, is_import, open_import, require_settings
 from moe_plugin_recipes.convert.shards import mixtral_name, write_shards
 from moe_plugin_recipes.convert.tokenizer import write_tokenizer
-from moe_plugin_recipes.convert.weights import EMBEDDING, Tensors, Weight, blocks, require_shapes
+from moe_plugin_recipes.convert.weights import DTYPES, EMBEDDING, Tensors, Weight, blocks, require_shapes
 from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
@@ -26,7 +26,6 @@ from moe_plugin_recipes.training.resume import STATE_KEY
 
 _log = logging.getLogger(__name__)
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _BIAS = r"\.router\.expert_bias$"
 # A run's recipe fits the ranks that its launcher gave it, and this is one process.
 _ALONE = ("parallel=null", "moe.dispatcher=auto", "moe.capacity.max_tokens=null")
@@ -53,7 +52,7 @@ def export_model(
     vocab_size = trained.model.vocab_size or weights.shapes[EMBEDDING][0]
     exported = chosen.completed(trained)
     exported = dataclasses.replace(exported, model=dataclasses.replace(exported.model, vocab_size=vocab_size))
-    precision = _DTYPES[dtype] if dtype else weights.read(EMBEDDING).dtype
+    precision = DTYPES[dtype] if dtype else weights.read(EMBEDDING).dtype
     config = config_of(exported, chosen, str(precision).removeprefix("torch."))
     config |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))  # Or the architecture's own would apply.
     with new_folder(target, last="config.json") as draft:
@@ -68,6 +67,7 @@ def export_model(
 
 def _open_import(source: Path, recipe_file: str | None) -> tuple[Tensors, Recipe, str | None]:
     recipe = load_recipe(recipe_file or str(source / "recipe.yaml"), [*_ALONE, "data=null"])
+    require_settings(recipe.position_settings, imported_settings(source), source)
     if RunFolder(recipe.run_dir).checkpoint_steps():
         _log.warning("These are the weights as imported; the trained ones are in %s.", recipe.run_dir)
     return open_import(source, recipe), recipe, str(source / TOKENIZER) if (source / TOKENIZER).is_dir() else None
@@ -86,7 +86,9 @@ def _open_run(source: Path, recipe_file: str | None) -> tuple[Tensors, Recipe, s
     recipe = load_recipe(recipe_file or str(run.recipe), _ALONE)
     require_intact(source)
     if is_ours(source):  # The run's own record shows whether recipe.yaml has been edited or swapped since.
-        require_settings(recipe, read_trainer_state(source).get(STATE_KEY, {}).get("weights", {}), source)
+        saved = read_trainer_state(source).get(STATE_KEY, {})
+        require_settings(recipe.weight_settings, saved.get("weights", {}), source)
+        require_settings(recipe.position_settings, saved.get("order", {}), source)
     weights = Checkpoint(source)
     rows = max(weights.shapes.get(EMBEDDING, (0,))[0], recipe.model.vocab_size or 0)
     require_shapes(weights, ((w.name, w.shape) for block in blocks(recipe, rows) for w in block), "the recipe", _BIAS)

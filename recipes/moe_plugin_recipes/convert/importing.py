@@ -14,13 +14,13 @@ from moe_plugin_recipes.convert.files import new_folder, write_json
 from moe_plugin_recipes.convert.imported import IMPORT_VERSION, MANIFEST, TOKENIZER, WEIGHTS
 from moe_plugin_recipes.convert.shards import Shards, write_shards
 from moe_plugin_recipes.convert.tokenizer import write_tokenizer
-from moe_plugin_recipes.convert.weights import blocks, require_shapes
+from moe_plugin_recipes.convert.weights import DTYPES, blocks, require_shapes
 from moe_plugin_recipes.loading import build_recipe
 from moe_plugin_recipes.recipe import RECIPE_VERSION, Recipe
 
 _log = logging.getLogger(__name__)
 
-_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 _HEADER = """\
 # Written by moe-plugin convert. Set data.path, the layout and the schedule for your job.
 # ${recipe_folder} is the folder of this file. In a copy elsewhere, put the import's path in its place.
@@ -47,8 +47,8 @@ def import_model(source: Path, target: Path, tokenizer: str | None = None) -> No
         (draft / WEIGHTS).mkdir()
         joined = ({w.name: w.join(map(shards.read, w.parts)) for w in block} for block in blocks(recipe, vocab_size))
         write_shards(draft / WEIGHTS, joined, recipe.model.layers + 2)
-        manifest = {"version": IMPORT_VERSION, "architecture": architecture.name, "settings": recipe.weight_settings}
-        write_json(draft / MANIFEST, manifest)
+        settings = recipe.weight_settings | recipe.position_settings
+        write_json(draft / MANIFEST, {"version": IMPORT_VERSION, "settings": settings})
         values = _recipe_values(sections, tokenizer, _PRECISIONS[shards.read(_EMBEDDING).dtype])
         (draft / "recipe.yaml").write_text(_HEADER + OmegaConf.to_yaml(values), encoding="utf-8")
     if tokenizer is None:

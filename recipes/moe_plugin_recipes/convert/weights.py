@@ -17,6 +17,7 @@ from moe_plugin_recipes.recipe import Recipe
 
 Shape = tuple[int, ...]
 EMBEDDING = "embedding.word_embeddings.weight"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Tensors(Protocol):

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.models.gpt import GPTModel
@@ -16,11 +15,11 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.lightning import GPTModule
 from moe_plugin.megatron import install
+from moe_plugin_recipes.convert.weights import DTYPES
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.blocks import CausalAttention, KeyNorm, QueryNorm, RMSNorm, hide_spare_logits
 from moe_plugin_recipes.training.initialize import initialize
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FUNCTIONS = {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu, "squared_relu": squared_relu}
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
@@ -91,8 +90,8 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         expert_tensor_parallel_size=parallel.expert_tensor,
         bf16=precision == "bf16",
         fp16=precision == "fp16",
-        params_dtype=_DTYPES[precision],
-        pipeline_dtype=_DTYPES[precision],
+        params_dtype=DTYPES[precision],
+        pipeline_dtype=DTYPES[precision],
         use_cpu_initialization=not on_gpu,
         **_RECOMPUTE[model.recompute],
     )

@@ -1,24 +1,27 @@
 """Where a run starts: afresh, from weights, or from a checkpoint that its recipe can continue."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
-from moe_plugin.groups import failing_together, gathered_objects, world_group
+from moe_plugin.groups import failing_together, gathered_objects, group_rank, world_group
 from moe_plugin.lightning.checkpoint import TRAINER_FILE, is_ours, read_trainer_state
 from moe_plugin.lightning.storage import damage
-from moe_plugin_recipes.convert.imported import is_import, open_import
+from moe_plugin_recipes.convert.imported import imported_settings, is_import, open_import, warn_of_another_tokenizer
 from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.data import Corpus
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 
+_log = logging.getLogger(__name__)
+
 STATE_KEY = "moe_plugin_recipe"
 
 _STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
-_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length", "sliding_window", "rope_base")}
+_ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length",)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str
     return {
         "weights": recipe.weight_settings | derived,
         "optimizer": values(_STATE_KEYS),
-        "order": values(_ORDER_KEYS) | {"data": corpus.fingerprint},
+        "order": values(_ORDER_KEYS) | recipe.position_settings | {"data": corpus.fingerprint},
     }
 
 
@@ -74,17 +77,24 @@ def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder
         return Start()
     if gathered_objects(is_import(paths[0]), world_group())[0]:
         with failing_together(ConfigError):
-            return Start(imported=open_import(paths[0], recipe))
+            weights = open_import(paths[0], recipe)
+            _warn_of_other_positions(recipe, imported_settings(paths[0]), paths[0])
+            if group_rank(world_group()) == 0:
+                warn_of_another_tokenizer(paths[0], recipe.data)
+            return Start(imported=weights)
     path, damaged = _newest_intact(paths, own)
     if not own and recipe.train.init_from:
         if (path / TRAINER_FILE).exists():
-            _compare(path, read_trainer_state(path), {"weights": now["weights"]}, "set it back")
+            state = read_trainer_state(path)
+            _compare(path, state, {"weights": now["weights"]}, "set it back")
+            _warn_of_other_positions(recipe, state.get(STATE_KEY, {}).get("order", {}), path)
         return Start(weights=path, damaged=damaged)
     state = read_trainer_state(path)
     if own:
         _compare(path, state, now, "set it back, or choose a new run_dir")
     else:  # A branch may go on with other data.
         _compare(path, state, {part: now[part] for part in ("weights", "optimizer")}, "set it back")
+        _warn_of_other_positions(recipe, state.get(STATE_KEY, {}).get("order", {}), path)
         if state["global_step"] >= recipe.train.steps:
             raise ConfigError(f"train.resume_from is at step {state['global_step']}; set train.steps above that.")
     return Start(state["global_step"], checkpoint=path, damaged=damaged)
@@ -102,6 +112,13 @@ def _newest_intact(paths: list[Path], own: bool) -> tuple[Path, dict[Path, str]]
         f"Checkpoint {str(paths[0])!r} is damaged: {damaged[paths[0]]}. There is no intact one to take its place; "
         f"restore one, or choose {'a new run_dir' if own else 'another'}."
     )
+
+
+def _warn_of_other_positions(recipe: Recipe, saved: Mapping[str, Any], path: Path) -> None:
+    """A recipe that merely leaves one out would otherwise spoil the model without a word."""
+    for key, value in recipe.position_settings.items():
+        if saved.get(key, value) != value and group_rank(world_group()) == 0:
+            _log.warning(f"{key}={value} differs from the {saved[key]} of {str(path)!r}, which changes its outputs.")
 
 
 def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], fix: str) -> None:

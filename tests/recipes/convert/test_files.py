@@ -165,6 +165,13 @@ def test_a_copy_of_an_import_has_nothing_to_do_with_the_original(source, tmp_pat
         load_recipe(str(copy / "recipe.yaml"), ["recipe_folder=other"])
 
 
+def test_an_edited_recipe_does_not_change_an_export(source, tmp_path, capsys):
+    assert convert("import", source, tmp_path / "in") == 0
+    recipe = tmp_path / "in" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("rope_base: 300", "rope_base: 900"))
+    assert "model.rope_base=900.0 differs from the 300" in refusal(capsys, "export", tmp_path / "in", tmp_path / "out")
+
+
 def test_an_overflow_is_not_exported(source, tmp_path, capsys):
     weights = {name: tensor.clone() for name, tensor in tensors(source).items()}
     weights[ROUTER][0, 0] = 1e5
