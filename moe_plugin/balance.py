@@ -117,8 +117,8 @@ class Microbatch:
             counts = self._by_document.sum(0) if self.documents else self._by_sequence_group
             return Share(relative_load(counts, self.dtype), self._weights(counts.sum(), 1))
         if scope == "exact_global" and window:
-            weights = self._weights(window.requested.sum(), self.groups.replicas * window.microbatches)
-            return Share(relative_load(window.requested, self.dtype), weights)
+            parts = self.groups.replicas * window.microbatches
+            return Share(relative_load(window.requested, self.dtype), self._weights(window.requested.sum(), parts))
         # In a step of one microbatch, exact_global is synchronized.
         counts = earlier + self.synchronized if scope == "online_global" else self.synchronized
         return Share(relative_load(counts, self.dtype), self._weights(self.synchronized.sum(), self.groups.replicas))

@@ -69,12 +69,12 @@ class _Route(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        key, logits, experts, weights, *tallied = ctx.saved_tensors
+        key, logits, experts, weights, counts, sums, index = ctx.saved_tensors
         by_key, by_weights = None, torch.zeros_like(weights) if by_weights is None else by_weights
         if key is None:
             by_logits = library.route_backward(logits, experts, by_weights, None, None, *ctx.options)
         else:
-            seen = logits, experts, weights, *tallied, ctx.documents
+            seen = logits, experts, weights, counts, sums, index, ctx.documents
             by_logits, by_key = _count(key, by_weights, *seen, torch.compiler.is_compiling(), *ctx.options)
         need_logits, need_key = ctx.needs_input_grad[:2]
         return by_logits if need_logits else None, by_key if need_key else None, None, None, None, None, None, None
@@ -117,8 +117,9 @@ def _count(
         experts, weights, counts = experts.clone(), weights.clone(), counts.clone()
     documents = None if document_index is None else Documents(document_index, document_count)
     scores = functools.partial(scores_of, logits, score)
-    losses = balancer.count_routed(Routed(experts, weights, counts, sums), scores, documents)
-    return library.route_backward(logits, experts, by_weights, *losses, score, normalize, scale, backend), key.clone()
+    by_scores, by_z = balancer.count_routed(Routed(experts, weights, counts, sums), scores, documents)
+    by_logits = library.route_backward(logits, experts, by_weights, by_scores, by_z, score, normalize, scale, backend)
+    return by_logits, key.clone()
 
 
 @operator(lambda key, by_weights, dropped: torch.empty_like(by_weights), stateful=True)

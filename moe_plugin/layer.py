@@ -72,7 +72,9 @@ class MoE(nn.Module):
         transfer = self.transport.start(tokens, routes, self.router.balancer, x.shape[:-1])
         shared = None if self.shared is None else self.shared(tokens)
         y = transfer.combine(self.experts(transfer.wait()))
-        return (y if shared is None else y.add(shared, alpha=self.shared_scale)).view(x.shape)
+        if shared is not None:  # Not add's alpha, which Inductor cannot take under recompute with dynamic shapes.
+            y = y + (shared if self.shared_scale == 1 else shared * self.shared_scale)
+        return y.view(x.shape)
 
     def _check(self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None) -> None:
         if x.dim() < 2 or x.shape[-1] != self.config.hidden_size:

@@ -76,10 +76,10 @@ class _Rowwise:
         self.slots = SlotOrder(rows.flatten().int(), rows.masked_fill(spare, -1).int(), offsets.int())
 
     def send(self, *tokens: Tensor) -> Rows:
-        first = self.source_slot is None
-        order, index = (self.send_order, self.source_place) if first else (None, self.source_slot)
+        slot = self.source_slot
+        order, index = (self.send_order, self.source_place) if slot is None else (None, slot)
         rows = _rowwise_send(list(tokens), order, self.source, index, self.setup.top_k, *self.scratch)
-        if first:
+        if slot is None:
             self.source_slot = rows[-1]
         return tuple(rows[: len(tokens)])
 

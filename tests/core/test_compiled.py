@@ -185,7 +185,11 @@ def test_what_breaks_the_graph_is_still_right(compiler, watcher, tmp_path):
 @each_compiler
 @pytest.mark.parametrize("variant", ["recompute", "autocast", "inference", "fair", "gelu"])
 def test_variants_equal_eager(compiler, variant):
-    options = {"fair": {"capacity": EVERYTHING["capacity"] | {"order": "fair"}}, "gelu": {"activation": "gelu"}}
+    options = {
+        "fair": {"capacity": EVERYTHING["capacity"] | {"order": "fair"}},
+        "gelu": {"activation": "gelu"},
+        "recompute": {"merge": "width_proportional"},
+    }
 
     def history(compile_it):
         layer = make_layer(**EVERYTHING | options.get(variant, {})).train(variant != "inference")
