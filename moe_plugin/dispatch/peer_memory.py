@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_plugin.errors import ConfigError
+from moe_plugin.groups import gathered_objects
 from moe_plugin_kernels import Peers
 
 ALIGNMENT = 128
@@ -33,11 +34,11 @@ def locate(group: dist.ProcessGroup) -> Placement:
     """Collective, the first time that it is asked of a group."""
     if group not in _placements:
         device = torch.cuda.current_device() if torch.cuda.is_available() else None
-        nodes, devices = zip(*_from_all((socket.gethostname(), device), group), strict=True)
+        nodes, devices = zip(*gathered_objects((socket.gethostname(), device), group), strict=True)
         apart = len(set(nodes)) == 1 and None not in devices and len(set(devices)) == len(devices)
         visible = apart and max(devices) < torch.cuda.device_count()
         reaches = visible and all(d == device or torch.cuda.can_device_access_peer(device, d) for d in devices)
-        reach, cut_off = zip(*_from_all((reaches, visible and not reaches), group), strict=True)
+        reach, cut_off = zip(*gathered_objects((reaches, visible and not reaches), group), strict=True)
         _placements[group] = Placement(len(set(nodes)), all(reach), any(cut_off))
     return _placements[group]
 
@@ -101,15 +102,9 @@ def _mapped(group: dist.ProcessGroup, device: torch.device, size: int) -> _Alloc
             os.posix_fallocate(file.fileno(), 0, size)  # Otherwise a full /dev/shm shows as a bus error later.
         except OSError:
             path = None
-        paths = _from_all(path, group)
+        paths = gathered_objects(path, group)
         if None in paths:
             raise ConfigError(f"dispatcher=rowwise needs {size} bytes a rank in /dev/shm; enlarge it, or use alltoall.")
         buffers = tuple(torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths)
         dist.barrier(group)  # The mappings outlive the files.
     return buffers, functools.partial(dist.barrier, group)
-
-
-def _from_all(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group)
-    return values

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin_recipes.bench import check, meters, peers
 from moe_plugin_recipes.bench.contender import Contender, Missing
 from moe_plugin_recipes.bench.floor import floor
@@ -179,7 +180,4 @@ def platform_of() -> Outcome:
 
 
 def _from_all(value: Any) -> list[Any]:
-    values = [value] * dist.get_world_size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
+    return gathered_objects(value, world_group())
