@@ -53,12 +53,12 @@ def probed(commands):
 
 
 def warnings_of(commands):
-    lines = []
+    texts = []
     for arguments in commands:
         with contextlib.redirect_stderr(io.StringIO()) as errors:
             train_here(arguments)
-        lines.append([line for line in errors.getvalue().splitlines() if " differs from " in line])
-    return lines
+        texts.append(errors.getvalue())
+    return texts
 
 
 def with_transformer_engines_keys(commands):

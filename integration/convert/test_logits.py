@@ -1,6 +1,7 @@
 """Import, train and export keep a model's logits, as transformers computes them."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -18,6 +19,8 @@ from integration.convert.logits import (
 )
 from integration.ranks import run_ranks
 from integration.recipes.runs import assert_same_curve, metrics
+from moe_plugin.lightning.checkpoint import TRAINER_FILE
+from moe_plugin.lightning.storage import CHECKSUMS
 from moe_plugin_recipes.cli import main
 from tests.compare import relative_error
 from tests.recipes.convert.models import FIELDS, TEXT, load, save, tiny_model
@@ -160,9 +163,22 @@ def test_a_moved_import_resumes_and_other_conventions_get_a_warning(root, alone,
         words = command(root, "olmoe", f"train.steps=1 {overrides} run_dir={tmp_path / str(index)}")
         commands.append([w.replace("=RUN", f"={root}/olmoe/run").replace("=SAME", f"={tmp_path}/same") for w in words])
     (warnings,) = run_ranks(1, warnings_of, commands)
-    assert [[line.partition(" differs from ")[0] for line in lines] for lines in warnings] == [[], *branches.values()]
+    assert [re.findall("(?m)^(.*) differs from ", text) for text in warnings] == [[], *branches.values()]
     assert (len(metrics(moved / "run")), len(metrics(root / "olmoe" / "run"))) == (4, 3)
     assert metrics(moved / "run")[:3] == metrics(root / "olmoe" / "run")
+
+
+def test_a_checkpoint_that_no_recipe_wrote_gets_a_warning_with_the_merge(root, alone, tmp_path, capsys):
+    (checkpoint,) = (root / "0").glob("checkpoints/step-*")
+    bare = shutil.copytree(checkpoint, tmp_path / "bare", ignore=shutil.ignore_patterns(TRAINER_FILE, CHECKSUMS))
+    export(bare, tmp_path / "out", "--recipe", str(root / "0" / "recipe.yaml"))
+    assert "a routed scale of 2 (moe.merge)" in capsys.readouterr().err
+    start = [
+        *command(root, "olmo-tiny", f"{OWN} train.steps=1"),
+        f"train.init_from={bare}",
+        f"run_dir={tmp_path / 'run'}",
+    ]
+    assert "a routed scale of 2 (moe.merge)" in run_ranks(1, warnings_of, [start])[0][0]
 
 
 def check_runs(cases, results, root, folder):

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.convert.architectures import ARCHITECTURES
 
 
@@ -25,6 +26,7 @@ def add_convert(commands: Any) -> None:
         "--dtype", type=str.lower, choices=("fp32", "bf16", "fp16"), help="by default the weights' own"
     )
     outward.add_argument("--recipe", metavar="FILE", help="the run's recipe.yaml, for a checkpoint that was moved")
+    add_import(outward)
     outward.set_defaults(run=_export)
     for parser in (inward, outward):
         parser.add_argument("target", metavar="OUT", type=_folder, help="a new or empty folder")
@@ -46,5 +48,6 @@ def _import(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from moe_plugin_recipes.convert.exporting import export_model
 
+    import_modules(arguments)
     options = {name: getattr(arguments, name) for name in ("architecture", "dtype", "recipe", "tokenizer")}
     export_model(arguments.source, arguments.target, **options)

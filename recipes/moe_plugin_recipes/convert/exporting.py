@@ -22,7 +22,7 @@ from moe_plugin_recipes.convert.weights import DTYPES, EMBEDDING, Tensors, Weigh
 from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
-from moe_plugin_recipes.training.resume import STATE_KEY
+from moe_plugin_recipes.training.resume import STATE_KEY, warn_of_unknown_origin
 
 _log = logging.getLogger(__name__)
 
@@ -85,10 +85,11 @@ def _open_run(source: Path, recipe_file: str | None) -> tuple[Tensors, Recipe, s
         raise ConfigError(f"{str(source)!r} is not in a run folder; give its run's recipe.yaml with --recipe.")
     recipe = load_recipe(recipe_file or str(run.recipe), _ALONE)
     require_intact(source)
-    if is_ours(source):  # The run's own record shows whether recipe.yaml has been edited or swapped since.
-        saved = read_trainer_state(source).get(STATE_KEY, {})
-        require_settings(recipe.weight_settings, saved.get("weights", {}), source)
-        require_settings(recipe.position_settings, saved.get("order", {}), source)
+    # The run's own record shows whether recipe.yaml has been edited or swapped since.
+    if saved := is_ours(source) and read_trainer_state(source).get(STATE_KEY):
+        require_settings(recipe.weight_settings | recipe.position_settings, saved["weights"] | saved["order"], source)
+    else:
+        warn_of_unknown_origin(recipe, source)
     weights = Checkpoint(source)
     rows = max(weights.shapes.get(EMBEDDING, (0,))[0], recipe.model.vocab_size or 0)
     require_shapes(weights, ((w.name, w.shape) for block in blocks(recipe, rows) for w in block), "the recipe", _BIAS)

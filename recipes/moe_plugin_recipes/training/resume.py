@@ -84,10 +84,12 @@ def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder
             return Start(imported=weights)
     path, damaged = _newest_intact(paths, own)
     if not own and recipe.train.init_from:
-        if (path / TRAINER_FILE).exists():
-            state = read_trainer_state(path)
-            _compare(path, state, {"weights": now["weights"]}, "set it back")
-            _warn_of_other_positions(recipe, state.get(STATE_KEY, {}).get("order", {}), path)
+        state = read_trainer_state(path) if (path / TRAINER_FILE).exists() else {}
+        _compare(path, state, {"weights": now["weights"]}, "set it back")
+        if STATE_KEY in state:
+            _warn_of_other_positions(recipe, state[STATE_KEY]["order"], path)
+        elif group_rank(world_group()) == 0:
+            warn_of_unknown_origin(recipe, path)
         return Start(weights=path, damaged=damaged)
     state = read_trainer_state(path)
     if own:
@@ -111,6 +113,16 @@ def _newest_intact(paths: list[Path], own: bool) -> tuple[Path, dict[Path, str]]
     raise ConfigError(
         f"Checkpoint {str(paths[0])!r} is damaged: {damaged[paths[0]]}. There is no intact one to take its place; "
         f"restore one, or choose {'a new run_dir' if own else 'another'}."
+    )
+
+
+def warn_of_unknown_origin(recipe: Recipe, path: Path) -> None:
+    """For weights from Megatron's own trainer, whose routed output the default `moe.merge` would multiply by K."""
+    moe = recipe.moe
+    _log.warning(
+        f"No recipe wrote {str(path)!r}, so check that it was trained with moe.score={moe.score}, moe.top_k="
+        f"{moe.top_k}, moe.normalize={moe.normalize}, a routed scale of {moe.scales.routed:g} (moe.merge) and "
+        f"model.rope_base={recipe.model.rope_base:g}. Under other settings its weights compute something else."
     )
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from moe_plugin import ConfigError
+from moe_plugin import ConfigError, registry
 from moe_plugin_recipes.cli import main
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.convert.imported import open_import
@@ -170,6 +170,18 @@ def test_an_edited_recipe_does_not_change_an_export(source, tmp_path, capsys):
     recipe = tmp_path / "in" / "recipe.yaml"
     recipe.write_text(recipe.read_text().replace("rope_base: 300", "rope_base: 900"))
     assert "model.rope_base=900.0 differs from the 300" in refusal(capsys, "export", tmp_path / "in", tmp_path / "out")
+
+
+def test_a_recipe_with_a_registered_part_exports(source, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(registry.merge_rules, "_parts", {})
+    code = "from moe_plugin import Scales, registry\nregistry.merge_rules.register('unit')(lambda *_: Scales(1, 1))"
+    (tmp_path / "own_merge.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert convert("import", source, tmp_path / "in") == 0
+    recipe = tmp_path / "in" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("\nmoe:\n", "\nmoe:\n  merge: unit\n"))
+    assert "moe.merge='unit' is unknown" in refusal(capsys, "export", tmp_path / "in", tmp_path / "out")
+    assert convert("export", tmp_path / "in", tmp_path / "out", "--import", "own_merge") == 0
 
 
 def test_an_overflow_is_not_exported(source, tmp_path, capsys):
