@@ -103,7 +103,7 @@ def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder
 
 
 def _newest_intact(paths: list[Path], own: bool) -> tuple[Path, dict[Path, str]]:
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for path in paths:
         has_checksums = own or len(paths) > 1 or is_ours(path)  # Those of Megatron's own trainer have none.
         if not (has_checksums and (fault := damage(path))):
