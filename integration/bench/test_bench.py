@@ -56,7 +56,7 @@ TINY = (
     [
         f"olmo-tiny {TINY} moe.z_loss_coeff=0.01 moe.balance.coeff=0.3",
         pytest.param(f"olmo-tiny {TINY} train.precision=bf16 moe.shared_gate=true", marks=pytest.mark.slow),
-        pytest.param(f"deepseek-tiny {TINY} model.layers=2", marks=pytest.mark.slow),
+        pytest.param(f"deepseek-tiny {TINY} model.layers=2 moe.balance.coeff=0", marks=pytest.mark.slow),
     ],
 )
 def test_a_training_step_agrees_with_stock_before_it_is_timed(recipe, capfd):

@@ -73,7 +73,8 @@ class Training:
     def traced_step(self) -> dict[str, float]:
         """The next step's loss and gradient norms."""
         losses = self._backward(self.next_batch())
-        norms = {name: parameter.main_grad.norm() for name, parameter in self.model.named_parameters()}
+        # By rows first: a CPU's fp32 norm of millions of values keeps only three digits.
+        norms = {name: weight.main_grad.norm(dim=-1).norm() for name, weight in self.model.named_parameters()}
         trace = {"loss": torch.stack(losses).mean()}
         for family, part in _FAMILIES.items():
             trace[family] = torch.stack([norm for name, norm in norms.items() if part in name]).norm()
