@@ -63,7 +63,8 @@ def failing_together(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         gathered_objects(error, world_group())
         raise
-    for theirs in filter(None, gathered_objects(None, world_group())):
+    errors: list[Exception | None] = gathered_objects(None, world_group())
+    for theirs in filter(None, errors):
         raise theirs
 
 

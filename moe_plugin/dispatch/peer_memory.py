@@ -102,7 +102,7 @@ def _mapped(group: dist.ProcessGroup, device: torch.device, size: int) -> _Alloc
             os.posix_fallocate(file.fileno(), 0, size)  # Otherwise a full /dev/shm shows as a bus error later.
         except OSError:
             path = None
-        paths = gathered_objects(path, group)
+        paths: list[Any] = gathered_objects(path, group)
         if None in paths:
             raise ConfigError(f"dispatcher=rowwise needs {size} bytes a rank in /dev/shm; enlarge it, or use alltoall.")
         buffers = tuple(torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths)

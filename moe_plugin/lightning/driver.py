@@ -72,7 +72,8 @@ class LoopDriver:
         if self._counting:
             reports, number = self.step.end(skipped=self._overflowed()), self.trainer.global_step + 1
             self._watch.note(number, reports)
-            if number % max(self.trainer.log_every_n_steps, 1) == 0:  # Lightning then waits for the device too.
+            every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+            if number % max(every, 1) == 0:  # Lightning then waits for the device too.
                 self._watch.check()
             self.module.log_dict(summarize(reports.values()))
 
