@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has already imported the libraries, which saves ten seconds a rank.
-_CONTEXT = multiprocessing.get_context("forkserver")
+# Not beside a GPU: importing Transformer Engine may start CUDA, which a forked process then cannot use.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _CONTEXT.set_forkserver_preload(["integration.preload"])
 
 
