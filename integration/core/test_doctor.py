@@ -1,5 +1,7 @@
 """On several ranks the doctor checks each dispatcher, and every rank hears of one rank's fault."""
 
+import sys
+
 import pytest
 import torch.distributed as dist
 
@@ -13,6 +15,7 @@ def sound_then_faulty():
     if dist.get_rank() == 1:
         sound = experts.swiglu_experts
         experts.swiglu_experts = lambda *args, **kwargs: 1.2 * sound(*args, **kwargs)
+        sys.modules["moe_plugin.megatron"] = None  # Its import then fails.
     return first, speaks, examine()[0]
 
 
@@ -22,3 +25,4 @@ def test_the_doctor_on_two_ranks(backend):
     assert speaks and not other_speaks and [device["rank"] for device in sound["devices"]] == [0, 1]
     assert sound["ok"] and {check["name"].split()[-1] for check in sound["checks"]} >= {"alltoall", "allgather"}
     assert not any(check["ok"] for check in faulty["checks"])
+    assert faulty["hosts"][1]["state"].startswith("on rank 1, FAILED to load")

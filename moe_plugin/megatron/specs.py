@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import Step
 from moe_plugin.megatron.mapping import describe
 from moe_plugin.megatron.versions import require_trainer, trainer_args
@@ -48,7 +49,10 @@ def __getattr__(name: str) -> Any:
     """`--spec` looks a name up after the flags have been read, which an import may precede."""
     if name not in ("gpt", "hybrid"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, gpt_with() if name == "gpt" else hybrid_with())
+    try:
+        return globals().setdefault(name, gpt_with() if name == "gpt" else hybrid_with())
+    except ConfigError as error:
+        raise SystemExit(f"moe-plugin: error: {error}") from None  # The script is Megatron's, and would show its stack.
 
 
 def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> "Job":

@@ -42,8 +42,13 @@ def has_contiguous_context(config: TransformerConfig) -> bool:
     return type(config).__name__ == "MoELayerConfig" and config.linear_cp_layout == "contiguous"
 
 
+def has_trainer() -> bool:
+    """0.17 to 0.20 ship one too, without the callbacks, datasets and losses that the launcher relies on."""
+    return _RELEASE >= (0, 21) and importlib.util.find_spec("megatron.training") is not None
+
+
 def require_trainer() -> None:
-    if _RELEASE < (0, 21) or importlib.util.find_spec("megatron.training") is None:
+    if not has_trainer():
         raise ConfigError(
             f"This needs the trainer that comes with Megatron-Core 0.21 (Python 3.12), and {megatron.core.__version__} "
             "is installed; upgrade it, or call moe_plugin.megatron.install in the job's model builder."

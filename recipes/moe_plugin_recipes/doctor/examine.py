@@ -38,7 +38,7 @@ def examine() -> tuple[dict[str, Any], bool]:
             stack.callback(dist.destroy_process_group)
         group = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
         described = [{"rank": group_rank(group), "device": str(d), "description": _describe(d)} for d in devices]
-        hosts, checks = _hosts(), _checks(devices, group)
+        hosts, checks = _worst(gathered_objects(_hosts(), group)), _checks(devices, group)
         report = {
             "version": 1,
             "ok": all(each["ok"] for each in (*checks, *hosts)),
@@ -94,9 +94,18 @@ def _hosts() -> list[dict[str, Any]]:
         except Exception as error:
             host |= {"ok": False, "state": f"FAILED to load: {type(error).__name__}: {error}"}
         hosts.append(host)
-    trainer = hosts[-1]["ok"] and importlib.util.find_spec("megatron.training") is not None
-    state = "found" if trainer else "not found; moe-plugin launch needs Megatron-Core 0.21"
+    trainer = hosts[-1]["ok"] and importlib.import_module("moe_plugin.megatron.versions").has_trainer()
+    state = "found" if trainer else "not found; moe-plugin launch needs that of Megatron-Core 0.21"
     return [*hosts, {"name": "Megatron's trainer", "ok": True, "state": state}]
+
+
+def _worst(by_rank: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Each host as the first rank on which it fails has it, since nodes can differ."""
+    worst = []
+    for states in zip(*by_rank, strict=True):
+        rank = next((rank for rank, host in enumerate(states) if not host["ok"]), 0)
+        worst.append(states[rank] | {"state": f"on rank {rank}, {states[rank]['state']}"} if rank else states[0])
+    return worst
 
 
 def _automatic(devices: list[torch.device], group: Group) -> list[dict[str, str]]:
