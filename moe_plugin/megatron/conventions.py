@@ -15,7 +15,7 @@ from torch import nn
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects, world_group
-from moe_plugin.megatron.support import RESHARDABLE_FLAG, STOCK_EXPERTS
+from moe_plugin.megatron.support import RESHARDABLE_FLAG, STOCK_EXPERTS, loads_optimizer
 from moe_plugin.megatron.versions import option, trainer_args
 from moe_plugin.notices import warn_once
 from moe_plugin.options import Options, build
@@ -106,9 +106,9 @@ def check_metadata(metadata: dict[str, Any], mine: Conventions) -> None:
         f"Optimizer state in the {metadata['distrib_optim_sharding_type']} format cannot pass between Megatron's "
         f"experts and ours; save it with {RESHARDABLE_FLAG}, or keep the experts that saved it."
     )
-    # Megatron's trainer never saves our experts in this format, so there this is a load.
+    # Megatron's trainer never saves our experts' optimizer state in this format, so there this is a load.
     args = trainer_args()
-    if args is not None and not (args.finetune or args.no_load_optim or args.pretrained_checkpoint):
+    if args is not None and loads_optimizer(args) and not args.pretrained_checkpoint:
         raise ConfigError(problem)
     warn_once(problem)
 

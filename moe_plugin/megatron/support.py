@@ -149,13 +149,19 @@ def _against_stacking(args: Any) -> list[str]:
         obstacles.append(f"optimizer={args.optimizer}, which would leave stacked experts to its scalar optimizer")
     if not args.save and not args.load:
         return obstacles
+    saves_optimizer = args.save and not option(args, "no_save_optim")
+    stores_shards = args.use_distributed_optimizer and (saves_optimizer or loads_optimizer(args))
     if args.ckpt_format != "torch_dist":
         obstacles.append(f"ckpt_format={args.ckpt_format}, which stores experts apart unless it is torch_dist")
-    elif args.use_distributed_optimizer and not args.dist_ckpt_optim_fully_reshardable:
+    elif stores_shards and not args.dist_ckpt_optim_fully_reshardable:
         obstacles.append(f"optimizer checkpoints, which are tied to stock's experts without {RESHARDABLE_FLAG}")
-    elif args.use_distributed_optimizer and args.overlap_grad_reduce and not RESHARDS_BUCKETS:
+    elif stores_shards and args.overlap_grad_reduce and not RESHARDS_BUCKETS:
         obstacles.append("overlap_grad_reduce, with which this version's optimizer checkpoints cannot change layout")
     return obstacles
+
+
+def loads_optimizer(args: Any) -> bool:
+    return bool(args.load) and not (option(args, "finetune") or option(args, "no_load_optim"))
 
 
 def give_way(key: str, chosen: str, obstacles: list[str]) -> str:

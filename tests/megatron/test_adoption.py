@@ -42,6 +42,8 @@ FLAGS = [
     ({"moe_router_force_load_balancing": True}, ALL, None),
     (graphs("attn"), ALL, None),
     ({"save": None, "dist_ckpt_optim_fully_reshardable": False}, ALL, None),
+    ({"no_save_optim": True, "load": "old", "finetune": True, "dist_ckpt_optim_fully_reshardable": False}, ALL, None),
+    ({"save": None, "load": "old", "dist_ckpt_optim_fully_reshardable": False}, ALL[:2], "optimizer checkpoints"),
     (FLEX, ["router", "experts"], "flex"),
     ({"fp8": "hybrid"}, ["router", "dispatcher"], "fp8"),
     ({"optimizer": "muon"}, ["router", "dispatcher"], "optimizer=muon"),
