@@ -13,8 +13,12 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 
-pytest.importorskip("megatron.training", reason="Megatron's trainer comes with 0.21")
+from moe_plugin.megatron.versions import has_trainer
+
+if not has_trainer():
+    pytest.skip("the launcher needs the trainer of Megatron-Core 0.21", allow_module_level=True)
 
 from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils
@@ -67,14 +71,15 @@ class Run(Callback):
 
 @functools.cache
 def _economize():
-    """Most of a tiny job's time would go to collecting garbage, to shuffling, and to finding the text for --help."""
+    """Most of a tiny job's time would go to collecting garbage, to shuffling, to YAML, and to the text for --help."""
     gc.freeze()
     MockGPTLowLevelDataset.size = 20
+    yaml.SafeDumper, yaml.SafeLoader = yaml.CSafeDumper, yaml.CSafeLoader
     argument_utils.ArgumentGroupFactory._get_field_docstrings = lambda *_: {}
 
 
 @contextlib.contextmanager
-def _fresh_trainer():
+def fresh_trainer():
     """Several jobs share one process, which saves importing Megatron for each."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -97,14 +102,14 @@ def _fresh_trainer():
 
 def ours(flags):
     words = f"{MODEL} {flags}".split()
-    with _fresh_trainer() as run:
+    with fresh_trainer() as run:
         launch(words, read_settings(words), [run])
     return run
 
 
 def stock(flags):
     """What `pretrain_gpt.py` does for these small jobs, with none of the launcher's code."""
-    with _fresh_trainer() as run:
+    with fresh_trainer() as run:
         if not torch.cuda.is_available():
             run_on_cpu()
         sys.argv = ["pretrain_gpt.py", *f"{MODEL} --distributed-backend {dist.get_backend()} {flags}".split()]

@@ -1,8 +1,9 @@
 """The flags of published configurations run at the furthest step that honours them, and give stock's curve."""
 
 import pytest
+from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
-from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock
+from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock, training
 from integration.megatron.models import case
 from integration.ranks import run_ranks
 
@@ -22,10 +23,10 @@ FP32, BF16 = 1e-5, 4 * 2**-7
 JOBS = {
     "deepseek": (f"{EXPERTS} {SHARDED} {DEEPSEEK}", OURS, FP32),
     "qwen3": (f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --grad-reduce-in-bf16", OURS, BF16),
-    "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
 }
 STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
+    "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
@@ -59,6 +60,43 @@ def against_stock(folder, jobs):
 @pytest.mark.parametrize("jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.slow)], ids=["published", "further"])
 def test_each_job_follows_stock(tmp_path, jobs):
     run_ranks(2, against_stock, tmp_path, jobs)
+
+
+def exact(folder, layout):
+    """With one microbatch a step, stock's global loss is the exact one."""
+    job = f"{layout} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1 --train-iters 3"
+    stock(f"{job} --save-interval 1 --save {folder} --exit-interval 1")
+    job += f" --load {folder}"
+    whole = stock(f"{job} {'--micro-batch-size 4' if EXPERTS in layout else '--micro-batch-size 8'}")
+    lookup = training.get_forward_backward_func
+    prepassed = ours(f"{job} --plugin moe.balance.scope=exact_global")
+    assert training.get_forward_backward_func is lookup
+    assert largest_gap(prepassed, whole) < FP32 < largest_gap(ours(job), whole) / 10
+
+
+@pytest.mark.parametrize(
+    "layout", [f"{EXPERTS} {SHARDED}", pytest.param(f"{STAGES} {SHARDED}", marks=pytest.mark.slow)], ids=["dp", "pp"]
+)
+def test_the_exact_loss_over_microbatches_equals_stocks_over_one(tmp_path, layout):
+    run_ranks(2, exact, tmp_path, layout)
+
+
+def packed(folder):
+    """Without attention, packing changes nothing in stock, whose loss takes a whole sample for one sequence."""
+    MockGPTLowLevelDataset.max_sequence_length = 8  # Several documents a sample.
+    job = f"{OWN} without_attention --train-iters 3 --moe-router-load-balancing-type seq_aux_loss"
+    job += " --moe-aux-loss-coeff 1"
+    stock(f"{job} --save-interval 1 --save {folder} --exit-interval 1")
+    job += f" --load {folder}"
+    theirs = stock(job)
+    job += " --dataloader-inter-document-masking"
+    by_document = "--moe-router-load-balancing-type none --plugin moe.balance.scope=instance moe.balance.coeff=1"
+    gaps = [largest_gap(ours(flags), theirs) for flags in (job, f"{job} {by_document}")]
+    assert gaps[0] < FP32 < gaps[1] / 10, gaps
+
+
+def test_a_packed_job_keeps_stocks_sequence_loss(tmp_path):
+    run_ranks(1, packed, tmp_path)
 
 
 def over_context_ranks(folder):

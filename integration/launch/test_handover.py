@@ -19,25 +19,27 @@ PARTS = {
 CURVE = 1e-5
 
 
-def there_and_back(folder, job, step):
-    job = f"{job} --train-iters 30 --save-interval 10"
-    straight = stock(f"{job} --save {folder}/straight")
-    moved = ours(
-        f"{job} --load {folder}/straight --ckpt-step 10 --save {folder}/moved --exit-interval 20 --plugin step={step}"
-    )
-    back = stock(f"{job} --load {folder}/moved")
-    if step == "compute":
-        return straight, moved, back
-    unconverted = ours(
-        f"{job} --load {folder}/straight --ckpt-step 10 --exit-interval 11 --plugin moe.balance.coeff=0.1"
-    )
+def there_and_back(folder):
+    job = f"{LAYOUT} {OVERLAP} {GLOBAL} --train-iters 30 --save-interval 10"
+    straight, runs = stock(f"{job} {RESHARDABLE} --save {folder}/straight"), {}
+    resume = f"--load {folder}/straight --ckpt-step 10"
+    # Our router alone needs no flag, so it hands the job back in the optimizer's default format.
+    for step, saving in (("route", ""), ("compute", RESHARDABLE)):
+        moved = ours(f"{job} {saving} {resume} --save {folder}/{step} --exit-interval 20 --plugin step={step}")
+        runs[step] = straight, moved, stock(f"{job} {saving} --load {folder}/{step}")
+    unconverted = ours(f"{job} {resume} --exit-interval 11 --plugin moe.balance.coeff=0.1")
     assert largest_gap(unconverted, straight) > 10 * CURVE  # The comparison can tell.
-    return straight, moved, back
+    return runs
 
 
-@pytest.mark.parametrize(("step", "saving"), [("route", ""), ("compute", RESHARDABLE)])
-def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(tmp_path, step, saving):
-    ranks = run_ranks(4, there_and_back, tmp_path, f"{LAYOUT} {OVERLAP} {GLOBAL} {saving}", step)
+@pytest.fixture(scope="module")
+def handovers(tmp_path_factory):
+    return run_ranks(4, there_and_back, tmp_path_factory.mktemp("handover"))
+
+
+@pytest.mark.parametrize("step", PARTS)
+def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(handovers, step):
+    ranks = [runs[step] for runs in handovers]
     straight, moved, back = ranks[-1]
     assert (straight.parts, moved.parts, back.parts) == (STOCK_PARTS, PARTS[step], STOCK_PARTS)
     assert [*moved.loss, *back.loss] == list(range(11, 31))
@@ -46,27 +48,46 @@ def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(tmp_path, step, sa
     assert "balance.scope=online_global balance.coeff=0.05 (stock applies 1/2" in ranks[0][1].printed
 
 
-def formats(folder):
-    job = "--expert-model-parallel-size 2 --train-iters 4 --save-interval 2 --moe-aux-loss-coeff 0.1"
-    for name, flags, refusal in [
-        ("buffers", "--use-distributed-optimizer", RESHARDABLE),
-        ("legacy", "--ckpt-format torch", "torch_dist"),
-    ]:
-        with case(name):
-            straight = stock(f"{job} {flags} --save {folder}/{name}")
-            resume = f"{job} {flags} --load {folder}/{name} --ckpt-step 2"
-            # The flag on the new job does not change what the old one saved.
-            for extra in ("", RESHARDABLE):
-                with pytest.raises(ConfigError, match=refusal):
-                    ours(f"{resume} {extra} --plugin moe.experts=torch")
-            moved = ours(resume)
-            assert "SequentialMLP" in moved.parts and "DispatcherAdapter" in moved.parts
-            assert largest_gap(moved, straight) < CURVE
+SHORT = "--expert-model-parallel-size 2 --train-iters 4 --save-interval 2 --moe-aux-loss-coeff 0.1"
+
+
+def tied(folder, flags, refusal):
+    job = f"{SHORT} {flags}"
+    straight = stock(f"{job} --save {folder}")
+    resume = f"{job} --load {folder} --ckpt-step 2"
+    # The flag on the new job does not change what the old one saved.
+    for extra in ("", RESHARDABLE):
+        with pytest.raises(ConfigError, match=refusal):
+            ours(f"{resume} {extra} --plugin moe.experts=torch")
+    moved = ours(resume)
+    assert "SequentialMLP" in moved.parts and "DispatcherAdapter" in moved.parts
+    assert largest_gap(moved, straight) < CURVE
+
+
+@pytest.mark.parametrize(
+    ("flags", "refusal"),
+    [
+        ("--use-distributed-optimizer", RESHARDABLE),
+        pytest.param("--ckpt-format torch", "torch_dist", marks=pytest.mark.slow),
+    ],
+)
+def test_a_format_that_cannot_carry_over_is_refused_or_keeps_stocks_experts(tmp_path, flags, refusal):
+    run_ranks(2, tied, tmp_path, flags, refusal)
+
+
+def further_formats(folder):
+    job = SHORT
+    stock(f"{job} --use-distributed-optimizer --save {folder}/buffers")
     with pytest.raises(ConfigError, match=f"dp_reshardable format.*{RESHARDABLE}"):  # Here only the layer can tell.
         own = f"--spec integration.launch.own_specs by_install --load {folder}/buffers"
         stock(f"{job} --use-distributed-optimizer {RESHARDABLE} {own}")
     weights_only = ours(f"{job} --use-distributed-optimizer {RESHARDABLE} --load {folder}/buffers --finetune")
     assert "StackedExperts" in weights_only.parts
+
+    with case("a job that saves no optimizer state"):
+        bare = f"{job} --use-distributed-optimizer --no-save-optim --no-load-optim --save {folder}/bare"
+        assert "StackedExperts" in ours(f"{bare} --load {folder}/buffers --ckpt-step 2").parts
+        assert list(stock(f"{bare} --load {folder}/bare --ckpt-step 4 --train-iters 5").loss) == [5]
 
     with case("Adam without the distributed optimizer"):
         straight = stock(f"{job} --train-iters 6 --save {folder}/plain")
@@ -78,8 +99,9 @@ def formats(folder):
         assert largest_gap(moved, straight) < CURVE and largest_gap(back, straight) < CURVE
 
 
-def test_a_format_that_cannot_carry_over_is_refused_or_keeps_stocks_experts(tmp_path):
-    run_ranks(2, formats, tmp_path)
+@pytest.mark.slow
+def test_further_formats(tmp_path):
+    run_ranks(2, further_formats, tmp_path)
 
 
 def conventions(folder):

@@ -75,6 +75,8 @@ def specs(folder):
     with pytest.raises(ConfigError, match="trained with routed_scale=1"):
         stock(f"{job} --spec integration.launch.own_specs olmo --load {folder}/ours")
 
+
+def hybrid_specs(folder):
     job = "--expert-model-parallel-size 2 --hybrid-layer-pattern EE --moe-aux-loss-coeff 0.1 --train-iters 4"
     job += " --save-interval 2 --spec integration.launch.own_specs"
     straight = stock(f"{job} stock_hybrid --save {folder}/hybrid")
@@ -87,5 +89,6 @@ def specs(folder):
     )
 
 
-def test_megatrons_own_scripts_take_our_specs(tmp_path):
-    run_ranks(2, specs, tmp_path)
+@pytest.mark.parametrize("check", [specs, pytest.param(hybrid_specs, marks=pytest.mark.slow)])
+def test_megatrons_own_scripts_take_our_specs(tmp_path, check):
+    run_ranks(2, check, tmp_path)

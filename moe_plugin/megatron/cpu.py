@@ -144,6 +144,7 @@ _CUDA = _Proxy(
     get_rng_state=lambda *_: torch.get_rng_state(),
     set_rng_state=lambda state, *_: torch.set_rng_state(state),
     manual_seed=torch.default_generator.manual_seed,
+    get_device_capability=lambda *_: (10, 0),
     get_device_properties=lambda *_: types.SimpleNamespace(major=10),  # It needs no CUDA_DEVICE_MAX_CONNECTIONS.
 )
 _TORCH = _Proxy(

@@ -19,9 +19,15 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.megatron import conventions
 from moe_plugin.megatron.adoption import Adoption, Step, adopt
 from moe_plugin.megatron.conventions import Conventions
+from moe_plugin.megatron.layer import PluginMoELayer
 from moe_plugin.megatron.spec import install
 from moe_plugin.megatron.support import RESHARDABLE_FLAG
 from moe_plugin.megatron.versions import accepts, option
+
+SECOND_INSTALL = (
+    "The job's --spec already has our layer, whose options would be lost; name a stock spec and give the options "
+    "under --plugin, or run this spec with pretrain_gpt.py."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +54,9 @@ class Job:
             stock = gpt.default_layer_spec(model, vp_stage)
         elif not isinstance(stock, ModuleSpec) and callable(stock):
             stock = stock(model, vp_stage=vp_stage) if accepts(stock, "vp_stage") else stock(model)
+        mlps = [option(option(layer, "submodules"), "mlp") for layer in option(stock, "layer_specs") or [stock]]
+        if any(option(mlp, "module") is PluginMoELayer for mlp in mlps):
+            raise ConfigError(SECOND_INSTALL)
         if isinstance(model.mtp_layer_spec, _EmptyStage | None):
             # Without a decoder layer to copy, Megatron would build MTP's from a stock spec.
             empty = getattr(stock, "layer_specs", None) == []

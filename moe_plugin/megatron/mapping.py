@@ -8,12 +8,19 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.config import MoEConfig
 from moe_plugin.megatron import translate
 from moe_plugin.megatron.adoption import PARTS, Adoption
+from moe_plugin.megatron.versions import graphs_router
 
 
-def describe(adoption: Adoption, config: TransformerConfig, **further: str) -> str:
-    """`further` adds rows to those of the parts."""
-    rows = {part: _part(adoption, part) for part in PARTS} | further
-    lines = [f"moe-plugin takes the {adoption.step.capitalize()} step.", *_table(list(rows.items()), "")]
+def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
+    """`monitor` says what became of the monitor, and `watched` whether it runs."""
+    rows = [(part, _part(adoption, part)) for part in PARTS] + ([("monitor", monitor)] if monitor else [])
+    step = f"the {adoption.step.capitalize()} step" if adoption.ours or watched else "no step: the job runs as stock"
+    lines = [f"moe-plugin takes {step}.", *_table(rows, "")]
+    if graphs_router(config):
+        lines.append(
+            "Our router and the monitor cannot run inside Megatron's CUDA graphs. To go further, capture attention "
+            "alone: --cuda-graph-impl transformer_engine --cuda-graph-modules attn."
+        )
     if adoption.options is not None:
         derived = translate.config_from_megatron(config)
         lines += ["The job's flags map to:", *_table(_mapped(derived, config), "-> ")]

@@ -1,6 +1,7 @@
 """`moe-plugin launch`: Megatron's own trainer and `pretrain_gpt.py`'s flags, with our layer."""
 
 import argparse
+import time
 from typing import Any
 
 
@@ -14,12 +15,16 @@ def add_launch(commands: Any) -> None:
 
 
 def _launch(arguments: argparse.Namespace) -> None:
+    started = time.time()
     from moe_plugin_recipes.launch.settings import read_settings
 
     settings = read_settings(arguments.flags)
     from moe_plugin.megatron.versions import require_trainer
 
     require_trainer()
+    from megatron.training import set_startup_timestamps
+
     from moe_plugin_recipes.launch.run import launch
 
+    set_startup_timestamps(program_start=started)  # --exit-duration-in-mins counts the imports too.
     launch(arguments.flags, settings)

@@ -36,6 +36,9 @@ def embedding_ranks(pipeline: list[int]) -> list[int]:
 
 
 class ForwardStep:
+    def __init__(self, has_prepass: bool) -> None:
+        self.has_prepass = has_prepass
+
     @functools.cached_property
     def _loss(self) -> Callable[..., Any]:
         return build_loss_func(get_run_config())
@@ -43,17 +46,17 @@ class ForwardStep:
     def __call__(self, source: Iterator[Any] | None, model: Any, return_schedule_plan: bool = False) -> tuple[Any, Any]:
         timer = get_timers()("batch-generator", log_level=2)
         timer.start()
+        vp_stage, groups = (utils.get_attr_wrapped_model(model, name) for name in ("vp_stage", "pg_collection"))
+        in_prepass = self.has_prepass and model.training and not torch.is_grad_enabled()
         with stimer(bdata=True):
-            inputs = _next_inputs(
-                source, *(utils.get_attr_wrapped_model(model, n) for n in ("vp_stage", "pg_collection"))
-            )
+            inputs = _next_inputs(source, vp_stage, groups, count_flops=not in_prepass)
         timer.stop()
         with stimer:
             output = (model.build_schedule_plan if return_schedule_plan else model)(**inputs)
         return output, functools.partial(self._loss, inputs["loss_mask"], model=model)
 
 
-def _next_inputs(source: Any, vp_stage: int | None, groups: Any) -> dict[str, Any]:
+def _next_inputs(source: Any, vp_stage: int | None, groups: Any, count_flops: bool) -> dict[str, Any]:
     run = get_run_config()
     config, packed = run.model.transformer, run.data.has_cu_seqlens()
     chunks = config.virtual_pipeline_model_parallel_size
@@ -81,6 +84,8 @@ def _next_inputs(source: Any, vp_stage: int | None, groups: Any) -> dict[str, An
         inputs |= {name: batch[key] for name, key in zip(_INPUTS[:5], _FIELDS, strict=False)}
     if batch["cu_seqlens"] is not None:
         inputs["packed_seq_params"] = _packing(batch, config.max_seq_length_per_sample)
+        if count_flops:
+            update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
     if run.offline_distillation is not None:
         from megatron.training.distillation.logits_saver import get_logits_saver
 
@@ -119,7 +124,6 @@ def _broadcast(source: Any, groups: Any, packed: bool, predicts: bool) -> dict[s
 
 def _packing(batch: dict[str, Any], length: int) -> PackedSeqParams:
     bounds, padded = (None if batch[key] is None else batch[key][0] for key in ("cu_seqlens", "cu_seqlens_padded"))
-    update_seqlen_stats_from_cu_seqlens(bounds)
     # Megatron's own script gives attention the padded bounds in both places.
     attended, longest = bounds if padded is None else padded, int(batch["max_seqlen"])
     return PackedSeqParams("thd", attended, attended, padded, padded, longest, longest, tokens_per_sample=length)

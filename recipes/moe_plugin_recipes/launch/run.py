@@ -5,6 +5,8 @@ import importlib.util
 import logging
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,18 +22,20 @@ from megatron.training.global_vars import set_run_config
 
 from moe_plugin import ConfigError
 from moe_plugin.megatron import run_on_cpu
-from moe_plugin.megatron.job import Job, plan_job
+from moe_plugin.megatron.job import SECOND_INSTALL, Job, plan_job
 from moe_plugin.megatron.mapping import describe
 from moe_plugin.megatron.spec import foreign_parts
 from moe_plugin_recipes.launch import forward
 from moe_plugin_recipes.launch.alarm import RoutingAlarm, monitor_folder
+from moe_plugin_recipes.launch.prepass import Prepass, needs_prepass
 from moe_plugin_recipes.launch.settings import Settings, add_flags
 
-# Defaults of Megatron's that need a GPU. A flag that the job gives still wins.
-_ON_CPU = {
+_SPECS = "moe_plugin.megatron.specs"
+# Defaults of Megatron's that need a GPU. A flag that the job gives still wins, and a dry run keeps those that it can.
+_TO_PARSE_ON_CPU = {"apply_rope_fusion": False}
+_TO_TRAIN_ON_CPU = {
     "distributed_backend": "gloo",
     "transformer_impl": "local",
-    "apply_rope_fusion": False,
     "gradient_accumulation_fusion": False,
     "masked_softmax_fusion": False,
     "no_persist_layer_norm": True,
@@ -39,18 +43,10 @@ _ON_CPU = {
 
 
 def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
-    logging.getLogger("megatron").setLevel(logging.NOTSET)  # The job's log is Megatron's, as it was.
+    _restore_megatrons_log()
     if not torch.cuda.is_available():
         run_on_cpu()
-    sys.argv = ["moe-plugin launch", *flags]  # Megatron's parser reads nothing else.
-    args = parse_and_validate_args(_with_our_flags, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
-    if args.hybrid_layer_pattern is not None:
-        raise ConfigError(
-            "--hybrid-layer-pattern needs pretrain_hybrid.py; run that with --spec moe_plugin.megatron.specs hybrid."
-        )
-    if args.spec and args.spec[0] == "moe_plugin.megatron.specs":
-        args.spec = None  # It would install our layer a second time. --use-checkpoint-args can bring it back.
-    run = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=argument_utils.gpt_data_config_from_args(args))
+    args, run = _read_job(flags, settings.dry_run)
     config = run.model.transformer
     job = plan_job(
         args,
@@ -60,13 +56,13 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
         check_checkpoint=settings.check_checkpoint,
         against_router=foreign_parts(run.model.transformer_layer_spec),
     )
-    _require_one_pass(job, args)
+    prepass = needs_prepass(job.adoption.options, run)
     folder, monitor = monitor_folder(settings.monitor, args, config, job.adoption.options is None)
-    print_rank_0(describe(job.adoption, config, monitor=monitor))
-    if not torch.cuda.is_available():
-        print_rank_0("There is no GPU, so Megatron runs on the CPU over gloo, without its fused kernels.")
+    print_rank_0(describe(job.adoption, config, monitor, watched=folder is not None))
     if settings.dry_run:
         return
+    if not torch.cuda.is_available():
+        print_rank_0("There is no GPU, so Megatron runs on the CPU over gloo, without its fused kernels.")
     if job.conventions.biased and job.saved.conventions and not job.saved.conventions.biased:
         print_rank_0("The checkpoint has no selection bias, so it starts at zero, and missing keys are only logged.")
         run.checkpoint.dist_ckpt_strictness = "log_unexpected"
@@ -82,27 +78,47 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
         run,
         forward.datasets,
         ModelType.encoder_or_decoder,
-        forward.ForwardStep(),
+        forward.ForwardStep(prepass),
         get_embedding_ranks=forward.embedding_ranks,
         store=store,
-        callbacks=[_Install(job, run.model), *alarm, *callbacks],
+        callbacks=[_Install(job, run.model), *[Prepass()] * prepass, *alarm, *callbacks],
     )
 
 
-def _with_our_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    if not torch.cuda.is_available():
-        parser.set_defaults(**_ON_CPU)
-    return add_flags(parser)
+def _restore_megatrons_log() -> None:
+    """The other commands quieten it. Here its warnings concern the job, such as that it has no data and mocks some."""
+    logging.getLogger("megatron").setLevel(logging.NOTSET)
+    if os.environ.get("RANK", "0") == "0" and not sys.warnoptions:
+        for category in (UserWarning, FutureWarning):
+            warnings.filterwarnings("default", category=category, module=r"megatron\.")
 
 
-def _require_one_pass(job: Job, args: Any) -> None:
-    losses = job.adoption.options.balance.losses if job.adoption.options else ()
-    one_microbatch = args.global_batch_size == args.micro_batch_size * args.data_parallel_size
-    if any(loss.scope == "exact_global" for loss in losses) and (args.step_batch_size_schedule or not one_microbatch):
-        raise ConfigError(
-            "balance.scope=exact_global needs a routing prepass over a step's microbatches, for which Megatron's "
-            "trainer has no place; choose online_global, or train with moe-plugin train."
-        )
+def _read_job(flags: Sequence[str], dry_run: bool) -> tuple[Any, Any]:
+    """Megatron's arguments and run config."""
+    sys.argv = ["moe-plugin launch", *flags]  # Megatron's parser reads nothing else.
+
+    def with_our_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        if not torch.cuda.is_available():
+            parser.set_defaults(**_TO_PARSE_ON_CPU, **({} if dry_run else _TO_TRAIN_ON_CPU))
+        return add_flags(parser)
+
+    try:
+        args = parse_and_validate_args(with_our_flags, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+        if args.hybrid_layer_pattern is not None:
+            raise ConfigError(f"--hybrid-layer-pattern needs pretrain_hybrid.py; run that with --spec {_SPECS} hybrid.")
+        if args.spec and args.spec[0] == _SPECS:
+            args.spec = None  # It would install our layer a second time. --use-checkpoint-args can bring it back.
+        data = argument_utils.gpt_data_config_from_args(args)
+        run = argument_utils.pretrain_cfg_container_from_args(args, data_cfg=data)
+    except ConfigError:
+        raise
+    except (AssertionError, ValueError) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(place.filename).name}:{place.lineno}"
+        raise ConfigError(f"Megatron refuses the job's flags ({where}): {str(error) or place.line}") from None
+    if getattr(run.model.transformer_layer_spec, "__module__", None) == _SPECS:
+        raise ConfigError(SECOND_INSTALL)
+    return args, run
 
 
 def _use_compiled_helpers() -> None:
