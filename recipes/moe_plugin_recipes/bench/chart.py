@@ -1,5 +1,7 @@
 """Each contender's throughput as bars, a panel for each workload."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -28,8 +30,8 @@ def chart(rows: list[Row]) -> Figure | None:
     figure.suptitle("\n".join(filter(None, [heading, first["caveat"]])))
     for place, (title, group) in enumerate(groups.items()):
         _draw(figure.add_subplot(lines, columns, place + 1), title, group)
-    entries = {bars.get_label(): bars for panel in figure.axes for bars in panel.containers if hasattr(bars, "patches")}
-    figure.legend(entries.values(), list(entries), loc="outside lower center", ncols=3, frameon=False)
+    entries: dict[Any, Any] = {bars.get_label(): bars for panel in figure.axes for bars in panel.containers}
+    figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
