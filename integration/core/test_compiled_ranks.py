@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from integration.core.parity import CAPACITIES, DISPATCHERS, TOKENS, TOLERANCE, device, shard
 from integration.ranks import run_ranks
@@ -42,3 +43,24 @@ def compiled_equals_eager(dispatcher, compiler):
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
 def test_one_graph_gives_the_eager_steps(dispatcher, compiler, backend):
     run_ranks(2, compiled_equals_eager, dispatcher, compiler, backend=backend)
+
+
+def under_ddp():
+    balancing = {"balance": {"scope": "synchronized", "coeff": 1}, "bias": {"rate": 0.05}}
+    results = []
+    for compile_it in (False, True):
+        layer = make_layer(shared_width=7, **balancing)
+        model, step = DistributedDataParallel(layer), Step(layer)
+        model = torch.compile(model, backend="aot_eager") if compile_it else model
+        for number in range(2):
+            step.begin()
+            model(randn(9, 12, seed=10 * number + dist.get_rank())).square().sum().backward()
+            step.end()
+        results.append([*(parameter.grad for parameter in layer.parameters()), layer.get_buffer(BIAS)])
+    for eager, ours in zip(*results, strict=True):
+        assert_close(ours, eager)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_under_pytorchs_ddp():
+    run_ranks(2, under_ddp)

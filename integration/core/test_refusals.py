@@ -1,14 +1,17 @@
 """What cannot work stops every rank with the cause."""
 
 import socket
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from integration.core.parity import CAPACITIES, DISPATCHERS, TOKENS, case, check_step, shard
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError, MoE
+from moe_plugin.dispatch.choice import check_dispatcher
 from tests.core.reference import make_layer, randn
 
 
@@ -36,6 +39,20 @@ def on_two_nodes():
 
 def test_rowwise_across_nodes():
     run_ranks(2, on_two_nodes)
+
+
+def without_peer_access():
+    gpus = {"is_available": True, "current_device": dist.get_rank(), "device_count": 2}
+    answers = gpus | {"can_device_access_peer": dist.get_rank() == 0}
+    with (
+        mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=value) for name, value in answers.items()}),
+        pytest.raises(ConfigError, match="address each other's memory"),
+    ):
+        check_dispatcher("rowwise", dist.group.WORLD)
+
+
+def test_rowwise_where_one_gpu_cannot_reach_another():
+    run_ranks(2, without_peer_access)
 
 
 def impossible_layouts():
