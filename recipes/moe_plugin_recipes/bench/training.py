@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class Training:
     def __init__(self, recipe: Recipe, corpus: Corpus, device: torch.device, stock: bool) -> None:
         module = gpt_module(recipe, corpus.vocab_size, device.type == "cuda")
         config, engine = module.config, module.config.transformer_impl == "transformer_engine"
-        self.model: Any = module.build(pre_process=True, post_process=True, vp_stage=None).to(device)
+        self.model = cast(Any, module.build(pre_process=True, post_process=True, vp_stage=None)).to(device)
         if stock:
             vars(config).update(stock_settings(recipe), moe_permute_fusion=engine, moe_router_fusion=engine)
             _use_stock_layers(self.model, engine, device)
