@@ -62,23 +62,30 @@ def test_each_job_follows_stock(tmp_path, jobs):
     run_ranks(2, against_stock, tmp_path, jobs)
 
 
-def exact(folder, layout):
+def exact(folder, layout, one_microbatch, schedule):
     """With one microbatch a step, stock's global loss is the exact one."""
-    job = f"{layout} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1 --train-iters 3"
+    job = f"{layout} {SHARDED} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1 --train-iters 3"
     stock(f"{job} --save-interval 1 --save {folder} --exit-interval 1")
     job += f" --load {folder}"
-    whole = stock(f"{job} {'--micro-batch-size 4' if EXPERTS in layout else '--micro-batch-size 8'}")
-    lookup = training.get_forward_backward_func
-    prepassed = ours(f"{job} --plugin moe.balance.scope=exact_global")
+    whole, lookup = stock(f"{job} --micro-batch-size {one_microbatch}"), training.get_forward_backward_func
+    prepassed = ours(f"{job} {schedule} --plugin moe.balance.scope=exact_global")
     assert training.get_forward_backward_func is lookup
     assert largest_gap(prepassed, whole) < FP32 < largest_gap(ours(job), whole) / 10
 
 
 @pytest.mark.parametrize(
-    "layout", [f"{EXPERTS} {SHARDED}", pytest.param(f"{STAGES} {SHARDED}", marks=pytest.mark.slow)], ids=["dp", "pp"]
+    "job",
+    [
+        (EXPERTS, 4, ""),
+        pytest.param((STAGES, 8, ""), marks=pytest.mark.slow),
+        pytest.param(
+            (f"{STAGES} --num-layers 4", 8, "--num-layers-per-virtual-pipeline-stage 1"), marks=pytest.mark.slow
+        ),
+    ],
+    ids=["experts", "stages", "interleaved"],
 )
-def test_the_exact_loss_over_microbatches_equals_stocks_over_one(tmp_path, layout):
-    run_ranks(2, exact, tmp_path, layout)
+def test_the_exact_loss_over_microbatches_equals_stocks_over_one(tmp_path, job):
+    run_ranks(2, exact, tmp_path, *job)
 
 
 def packed(folder):

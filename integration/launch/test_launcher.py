@@ -46,17 +46,17 @@ def test_under_torchrun(tmp_path):
 
 
 def alarms(folder):
-    job = """--expert-model-parallel-size 2 --train-iters 8 --save-interval 100 --use-distributed-optimizer
+    job = """--expert-model-parallel-size 2 --train-iters 5 --save-interval 100 --use-distributed-optimizer
     --overlap-grad-reduce --overlap-param-gather --plugin moe.capacity.policy=rank moe.capacity.factor=0.5"""
     watched = f"{job} monitor.every=1 monitor.alarm.warmup=0 monitor.alarm.patience=2"
     straight = ours(f"{watched} monitor.checkpoint=true --save {folder}/on")
     saved = min((folder / "on/routing").glob("alarm-step-*"))
     step = int(saved.name.rpartition("-")[2])
     branch = ours(f"{job} --load {saved}")
-    assert list(branch.loss) == list(range(step + 1, 9)) and largest_gap(branch, straight) == 0
+    assert list(branch.loss) == list(range(step + 1, 6)) and largest_gap(branch, straight) == 0
 
     stopped = ours(f"{watched} monitor.stop=true --save {folder}/off")
-    assert list(stopped.loss) == list(range(1, step + 1)) and step < 8
+    assert list(stopped.loss) == list(range(1, step + 1)) and step < 5
     assert (folder / "off/latest_checkpointed_iteration.txt").read_text() == str(step)
 
 
