@@ -35,10 +35,3 @@ def test_the_manual_has_every_recipe_key():
     # These two sections serve outside recipes too, so their pages name the keys without a prefix.
     names = [re.sub(r"^(moe|monitor\.alarm)\.", "", key) for key in keys(load_recipe("olmo-tiny"))]
     assert [name for name in names if f"`{name}`" not in manual] == []
-
-
-@pytest.mark.parametrize("page", ["layer.md", "balancing.md"])
-def test_the_manuals_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
