@@ -15,7 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import Step
 from moe_plugin.megatron.mapping import describe
-from moe_plugin.megatron.versions import require_trainer, trainer_args
+from moe_plugin.megatron.versions import has_trainer, require_trainer, trainer_args
 
 if TYPE_CHECKING:
     from moe_plugin.megatron.job import Job
@@ -53,6 +53,17 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(name, gpt_with() if name == "gpt" else hybrid_with())
     except ConfigError as error:
         raise SystemExit(f"moe-plugin: error: {error}") from None  # The script is Megatron's, and would show its stack.
+
+
+class _Refusal(ModuleSpec):
+    """Older versions look a spec up among the module's variables, so there the error comes when it is first read."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return __getattr__("gpt") if name in ("module", "params", "submodules") else super().__getattribute__(name)
+
+
+if not has_trainer():
+    gpt = hybrid = _Refusal(object)
 
 
 def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> "Job":
