@@ -1,6 +1,7 @@
 """What an installation promises."""
 
 import dataclasses
+import importlib
 import re
 import tomllib
 from pathlib import Path
@@ -35,3 +36,22 @@ def test_the_manual_has_every_recipe_key():
     # These two sections serve outside recipes too, so their pages name the keys without a prefix.
     names = [re.sub(r"^(moe|monitor\.alarm)\.", "", key) for key in keys(load_recipe("olmo-tiny"))]
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+# A name may be added here, and never removed.
+PROMISED = {
+    "moe_plugin": "Balance BalanceLoss Bias Capacity ConfigError MoE MoEConfig Routes Scales Step balance_loss preset "
+    "rank_keep record_routes replay_routes route",
+    "moe_plugin.diagnostics": "Monitor read_routing",
+    "moe_plugin.dispatch": "DispatchSetup Dispatcher KeptRoutes Transfer Work",
+    "moe_plugin.lightning": "ExpertBiasUpdate GPTModule LoadBalancing MegatronStrategy RoutingMonitor WindowLoader",
+    "moe_plugin.megatron": "RoutingWatch config_from_megatron install run_on_cpu with_prepass",
+    "moe_plugin.megatron.specs": "gpt_with hybrid_with",
+}
+
+
+@pytest.mark.parametrize("name", PROMISED)
+def test_the_public_names_are_the_promised_ones(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PROMISED[name].split())
+    assert all(getattr(module, public).__doc__ for public in module.__all__)

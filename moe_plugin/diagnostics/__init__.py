@@ -4,14 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_plugin.diagnostics.batch import batch_metrics
     from moe_plugin.diagnostics.files import read_routing
     from moe_plugin.diagnostics.monitor import Monitor
 
-__all__ = ["Monitor", "batch_metrics", "read_routing"]
+__all__ = ["Monitor", "read_routing"]
 
 # Imported on first use, so that reading a run's files does not wait for PyTorch.
-_MODULES = {"Monitor": "monitor", "batch_metrics": "batch", "read_routing": "files"}
+_MODULES = {"Monitor": "monitor", "read_routing": "files"}
 
 
 def __getattr__(name: str) -> Any:

@@ -58,5 +58,7 @@ class Transfer(Protocol):
 
 
 class Dispatcher(Protocol):
+    """Keeps nothing of a forward: all of that belongs to its `Transfer`."""
+
     def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
         """Begin to move the rows of `x [T,H]`."""

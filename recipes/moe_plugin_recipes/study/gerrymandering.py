@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import trange
 
 from moe_plugin import Balance
-from moe_plugin.diagnostics import batch_metrics
+from moe_plugin.diagnostics.batch import batch_metrics
 from moe_plugin_recipes.study import score_tables
 from moe_plugin_recipes.study.batches import Batches
 from moe_plugin_recipes.study.domains import Domain

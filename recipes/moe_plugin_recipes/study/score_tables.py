@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin import Balance, MoE, MoEConfig, Step, record_routes
-from moe_plugin.diagnostics import batch_metrics
+from moe_plugin.diagnostics.batch import batch_metrics
 
 EPSILON = 1e-7  # the winners' lead, where the report takes a limit
 
