@@ -1,7 +1,7 @@
 """What earlier releases stored still opens. Add a folder to `stored/` for a new version, and never rewrite one.
 
-`v1/run` trained four steps on Megatron-Core 0.16.1, and then lost its last checkpoint. `v1/import` is a random Qwen3-MoE,
-and `v1/import-metrics.jsonl` the log of its first two steps.
+`v1/run` trained four steps on Megatron-Core 0.16.1, and then lost its last checkpoint. `v1/import` is a random
+Qwen3-MoE, and `v1/import-metrics.jsonl` the log of its first two steps.
 """
 
 import json

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from moe_plugin import MoE, MoEConfig
-from moe_plugin.diagnostics import Monitor, batch_metrics, read_routing
+from moe_plugin.diagnostics import Monitor, read_routing
+from moe_plugin.diagnostics.batch import batch_metrics
 
 EVERY = 10
 

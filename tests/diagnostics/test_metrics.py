@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin import ConfigError, MoE, MoEConfig, Step
-from moe_plugin.diagnostics import Monitor, batch_metrics, ledger, read_routing
+from moe_plugin.diagnostics import Monitor, ledger, read_routing
+from moe_plugin.diagnostics.batch import batch_metrics
 from moe_plugin.diagnostics.names import TERMS
 from tests import oracle
 from tests.diagnostics import constructions, reference
