@@ -18,7 +18,8 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.loop import Loop
 from moe_plugin.megatron.packing import PackingRelay, documents_of
-from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING, has_contiguous_context, option, trainer_args
+from moe_plugin.megatron.support import keeps_whole_samples
+from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING, has_contiguous_context, option
 from moe_plugin.router import RequestedRoutes, Router
 from moe_plugin.schedule import ever_positive
 from moe_plugin_kernels.tracing import Handle, operator
@@ -49,8 +50,7 @@ class PluginRouter(Router):
         super().__init__(options, Balancer(options, groups, loop.scale, config.calculate_per_token_loss))
         self.config, self.loop, self.relay, self.is_mtp_layer = config, loop, relay, is_mtp_layer
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
-        # Stock's loss takes a packed sample for one sequence, and a job that has it keeps that.
-        self.whole_samples = trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type
+        self.whole_samples = keeps_whole_samples(config)
         self.handle = Handle(self)
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # `HybridModel` sets it.

@@ -115,6 +115,9 @@ def against_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
         obstacles += _settings_on(config, ("mtp_use_repeated_layer",))
     if {loss.scope for loss in options.balance.losses} & {"instance", "microbatch"}:
         obstacles += _settings_on(config, ("dynamic_context_parallel", "hybrid_context_parallel"))
+    by_document = any(loss.scope == "instance" for loss in options.balance.losses) and not keeps_whole_samples(config)
+    if by_document and config.context_parallel_size > 1 and option(args, "dataloader_inter_document_masking"):
+        obstacles.append("dataloader_inter_document_masking, which cuts documents unevenly over context ranks")
     if options.bias.moves:
         obstacles += _settings_on(config, ("freeze_base_model_for_mtp",)) + _settings_on(args, ("freeze_all_layers",))
         if config.fp16 and args is not None:
@@ -123,6 +126,11 @@ def against_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
     obstacles += _settings_on(args, ("moe_routing_trace_path",))
     obstacles += [f"tensor_metrics={name}" for name in option(args, "tensor_metrics") or () if "-router-" in name]
     return obstacles
+
+
+def keeps_whole_samples(config: TransformerConfig) -> bool:
+    """Stock's `seq_aux_loss` takes a packed sample for one sequence, and a job of its trainer keeps that."""
+    return trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type
 
 
 def against_dispatchers(config: TransformerConfig) -> list[str]:

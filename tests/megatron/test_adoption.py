@@ -112,6 +112,13 @@ def test_a_change_keeps_the_rest_of_the_converted_job(job):
     assert "balance.coeff=0.005 (stock applies 1/4" in said and "balance.scope=online_global  -> synchronized" in said
 
 
+def test_a_loss_by_document_is_refused_where_context_ranks_cut_whole_samples(job):
+    packed = {"dataloader_inter_document_masking": True, "context_parallel_size": 2, "moe_aux_loss_coeff": 0.1}
+    assert adopt(job(**packed, moe_router_load_balancing_type="seq_aux_loss")).ours == ALL
+    with pytest.raises(ConfigError, match="dataloader_inter_document_masking"):
+        adopt(job(**packed), {"balance": {"scope": "instance"}})
+
+
 def test_a_coefficient_alone_takes_the_jobs_scope(job):
     config = job(moe_router_load_balancing_type="seq_aux_loss", moe_aux_loss_coeff=0)
     assert adopt(config, {"balance": {"coeff": 0.1}}).options.balance.scope == "instance"
