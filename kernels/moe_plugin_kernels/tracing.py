@@ -22,10 +22,8 @@ def operator(fake: Callable[..., Any], *, stateful: bool = False) -> Callable[[C
     """
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
-        tags = (torch.Tag.cudagraph_unsafe,) if stateful else ()
         name = function.__name__.lstrip("_")
-        torch.library.custom_op(f"moe_plugin::{name}", function, mutates_args=(), tags=tags).register_fake(fake)
-        registered = getattr(torch.ops.moe_plugin, name).default
+        registered = (_define_stateful if stateful else _define)(name, function, fake)
 
         @functools.wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -34,6 +32,23 @@ def operator(fake: Callable[..., Any], *, stateful: bool = False) -> Callable[[C
         return call
 
     return register
+
+
+def _define(name: str, function: Callable[..., R], fake: Callable[..., Any], **options: Any) -> Callable[..., R]:
+    torch.library.custom_op(f"moe_plugin::{name}", function, mutates_args=(), **options).register_fake(fake)
+    return getattr(torch.ops.moe_plugin, name).default
+
+
+def _define_stateful(name: str, function: Callable[..., R], fake: Callable[..., Any]) -> Callable[..., R]:
+    """The compiler merges calls with equal arguments, but never two `empty` tensors. So each call gets one, last."""
+    registered = _define(
+        name,
+        lambda *arguments: function(*arguments[:-1]),
+        lambda *arguments: fake(*arguments[:-1]),
+        schema=torch.library.infer_schema(function, mutates_args=()).replace(") -> ", ", Tensor occasion) -> "),
+        tags=(torch.Tag.cudagraph_unsafe,),
+    )
+    return lambda *arguments: registered(*arguments, torch.empty(0, device="cpu"))
 
 
 def constant(function: Callable[P, R]) -> Callable[P, R]:

@@ -151,6 +151,24 @@ def test_main_grad_takes_every_microbatch_and_megatrons_hook_is_content(compiler
         assert_close(getattr(weight, "main_grad", weight.grad), weights[name].grad, name=name)
 
 
+@each_compiler
+def test_two_equal_calls_in_one_graph_both_count(compiler):
+    layer, x = make_layer(balance={"coeff": 0.1}, capacity=EVERYTHING["capacity"] | {"factor": 0.2}), randn(18, 12)
+    layer.experts.forward = functools.partial(layer.experts.forward, main_grad=True)
+    for weight in layer.experts.parameters():
+        weight.main_grad = torch.zeros_like(weight)
+    step, weights = Step(layer), wide_weights(layer)
+    step.begin()
+    compiled(lambda x: layer(x) + layer(x), compiler, dynamic=False)(x).sum().backward()
+    report = step.end()[""]
+    want = expected_layer(layer.config, weights, [x.double()], [torch.ones(18, dtype=torch.bool)])
+    (2 * want.outputs[0]).sum().backward()
+    assert want.kept.sum() < want.requested.sum()
+    assert torch.equal(report.requested, 2 * want.requested[0]) and torch.equal(report.kept, 2 * want.kept[0])
+    for name, weight in layer.experts.named_parameters("experts"):
+        assert_close(weight.main_grad, weights[name].grad, name=name)
+
+
 @pytest.mark.slow
 @each_compiler
 @pytest.mark.parametrize("watcher", ["monitor", "replay"])

@@ -1,5 +1,8 @@
 """Each registered operator keeps its schema, and its fake gives the real shapes, dtypes and strides."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -54,6 +57,14 @@ def test_schemas_and_fakes(backend):
 def test_all_of_opcheck():
     for name, arguments in calls("triton" if DEVICE.type == "cuda" else "torch").items():
         torch.library.opcheck(getattr(torch.ops.moe_plugin, name).default, arguments)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda owner: pickle.loads(pickle.dumps(owner))])
+def test_a_copy_gets_a_handle_of_its_own(duplicate):
+    owner = torch.nn.Module()
+    owner.handle = Handle(owner)
+    other = duplicate(owner)
+    assert Handle.owner(other.handle.key) is other and Handle.owner(owner.handle.key) is owner
 
 
 def test_a_handle_does_not_keep_its_owner_alive():
