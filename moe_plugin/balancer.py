@@ -138,8 +138,9 @@ class Balancer(nn.Module):
         if self._state is None or self._state[0].counts.device != self.bias.device:
             size = len(self.bias)
             whole, real = (functools.partial(self.bias.new_zeros, dtype=kind) for kind in (torch.int64, torch.float64))
-            tally = Tally(whole(2 * size + 1), real(len(TERMS), 2), whole(size))
-            self._state = tally, Agenda(real(len(TERMS)), whole(size + 1))
+            with torch.inference_mode(False):  # An evaluation may come first, and training must still change them.
+                tally = Tally(whole(2 * size + 1), real(len(TERMS), 2), whole(size))
+                self._state = tally, Agenda(real(len(TERMS)), whole(size + 1))
             self._write_agenda()
         return self._state
 

@@ -29,6 +29,18 @@ def test_a_hand_written_loop_gives_the_gradient_of_task_plus_balance():
         assert_close(parameter.grad, weights[name].grad, name=name)
 
 
+def test_training_can_follow_a_step_in_inference_mode():
+    layer, x = make_layer(balance=EXACT), randn(9, 12)
+    step = Step(layer)
+    with torch.inference_mode():
+        step.begin()
+        layer(x)
+        step.end()
+    step.begin()
+    layer(x).sum().backward()
+    assert step.end()[""].requested.sum() == 18
+
+
 def test_the_prepass_sees_the_dropout_of_the_real_pass():
     layer, xs, inputs = make_layer(balance=EXACT), randn(3, 9, 12), []
     model = nn.Sequential(nn.Dropout(0.5), layer)
