@@ -12,6 +12,8 @@ from .backend import Backend
 
 def swiglu_down(pre: Tensor, w2: Tensor, *, backend: Backend) -> Tensor:
     """`pre` [T,2I] gates, then ups, and `w2` [H,I] in the same dtype → (silu(gate) · up) @ w2.T, [T,H]."""
+    if pre.dim() != 2 or w2.dim() != 2 or pre.shape[1] != 2 * w2.shape[1]:
+        raise ValueError(f"pre and w2 have shapes {tuple(pre.shape)} and {tuple(w2.shape)}; give [T,2I] and [H,I]")
     return _SwiGLUDown.apply(pre, w2, backend)
 
 

@@ -169,6 +169,12 @@ def test_the_shared_expert_matches_float64_and_holds_no_activations(backend, tok
         assert_close(actual, expected, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("shape", [(3, 9), (2, 8, 8)])
+def test_the_shared_expert_refuses_what_its_kernel_would_misread(shape):
+    with pytest.raises(ValueError, match=r"give \[T,2I\]"):
+        swiglu_down(torch.ones(shape, device=DEVICE), torch.ones(5, 4, device=DEVICE), backend="triton")
+
+
 def test_autocast_changes_nothing():
     with torch.autocast(DEVICE.type, BF16):
         check(make_problem(SPARSE, 2, 16, 8, FP32), "torch")

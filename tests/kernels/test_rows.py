@@ -46,6 +46,11 @@ def test_sort_and_count_over_stretches_of_several_blocks(backend, monkeypatch, c
     assert count_slots(experts.to(DEVICE), size, backend=backend).tolist() == sizes
 
 
+def test_sort_takes_the_last_of_256_experts_as_a_byte(backend):
+    slots = sort_slots(torch.tensor([[255, 0, 255]], dtype=torch.uint8, device=DEVICE), 256, backend=backend)
+    assert slots.order.tolist() == [1, 0, 2] and slots.offsets.tolist() == [0, *[1] * 255, 3]
+
+
 def test_sort_never_reads_values_on_the_host():
     assert sort_slots(torch.zeros(9, 2, dtype=torch.long, device="meta"), 4, 12).order.shape == (12,)
 

@@ -58,7 +58,8 @@ def _read_block(
 ) -> tl.tuple:
     """The slots `[BT]` of this program's `block`, and their experts one-hot `[BT,BE]`."""
     slot = (tl.program_id(0).to(tl.int64) * blocks + block) * BT + tl.arange(0, BT)
-    expert = tl.load(experts + slot, slot < count, -1).to(tl.int32)
+    # Not the load's `other`, which would make 255 of -1 in uint8.
+    expert = tl.where(slot < count, tl.load(experts + slot, slot < count, 0).to(tl.int32), -1)
     return slot, (expert[:, None] == tl.arange(0, BE)[None, :]).to(tl.int32)
 
 
