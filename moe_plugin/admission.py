@@ -112,7 +112,7 @@ def common_tokens(tokens: Tensor, mine: int, max_tokens: int | None) -> int:
 
 def require_on_device(holds: Tensor, message: str) -> None:
     """On a GPU or in a graph the check is an assertion on the device, which needs no host wait."""
-    if holds.is_cuda or torch.compiler.is_compiling():
+    if not holds.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(holds, message)
     elif not holds:
         raise ConfigError(message)

@@ -1,12 +1,16 @@
 """What the Triton path launches, and what it holds for backward. Kernels are noted and not run."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
 from moe_plugin import MoE, MoEConfig, Step
+from moe_plugin.balancer import TERMS
 from tests.core.tape import Tape
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
@@ -54,3 +58,31 @@ def test_routing_and_sorting_are_left_to_the_kernels():
     assert names.count("_route") == names.count("_route_backward") == names.count("_place_slots") == 1
     assert not {"sort", "topk", "_softmax", "scatter_add_", "gather"} & set(names)
     assert len(names) <= 65
+
+
+class OneDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        results = function(*arguments, **options or {})
+        tensors = [leaf for leaf in tree_leaves((arguments, options, results)) if isinstance(leaf, torch.Tensor)]
+        assert len({tensor.device for tensor in tensors}) <= 1, function
+        return results
+
+
+@pytest.mark.parametrize(("policy", "order"), [("rank", "tail"), ("expert", "fair")])
+def test_a_step_moves_nothing_between_the_host_and_the_device(monkeypatch, policy, order):
+    """The meta device stands for a GPU: it has no values, so any read by the host raises. It also has no autocast."""
+    monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
+    first, *extra = ({"scope": scope, "coeff": 0.1} for scope in TERMS if scope != "z")
+    capacity = {"policy": policy, "order": order, "factor": 0.5, "max_tokens": 18}
+    options = BALANCING | {"balance": first | {"extra": extra}, "capacity": capacity}
+    layer = MoE(MoEConfig(32, 16, 8, 4, 16, experts="triton", **options)).to("meta")
+    step, x = Step(layer), torch.zeros(2, 9, 32, device="meta", requires_grad=True)
+    marks = {"padding_mask": x[..., 0] > 0, "document_ids": x[..., 0].long()}
+    with OneDevice():
+        step.begin(2, loss_scale=x.new_ones(1))
+        with step.prepass():
+            layer(x, **marks), layer(x, **marks)
+        for _ in range(2):
+            layer(x, **marks).sum().backward()
+        assert set(step.end(skipped=x.new_zeros((), dtype=torch.bool))[""].losses) == set(TERMS)
