@@ -39,6 +39,7 @@ class Case:
     tf32: bool = False
     score: str = "softmax"
     groups: tuple[int, int, int] = (1, 1, 1)
+    every_router: bool = False  # also those without padding or losses, for a replay, and for the instance scope
 
 
 CASES = {
@@ -48,7 +49,7 @@ CASES = {
     "fp16": Case(torch.float16, 2048, 512, 256, 1),
     "fp32": Case(torch.float32, 2048, 1024, 64, 8),
     "bf16-unaligned": Case(torch.bfloat16, 1001, 333, 7, 3, main_grad=torch.bfloat16),
-    "bf16-ragged-edges": Case(torch.bfloat16, 2888, 1416, 512, 16, main_grad=torch.bfloat16),
+    "bf16-ragged-edges": Case(torch.bfloat16, 2888, 1416, 512, 16, main_grad=torch.bfloat16, every_router=True),
     "bf16-widest": Case(torch.bfloat16, 512, 256, 4096, 64),
     "bf16-narrow": Case(torch.bfloat16, 64, 24, 1, 2),
     "tf32": Case(torch.float32, 2048, 1024, 64, 1, main_grad=torch.float32, tf32=True),
@@ -67,6 +68,10 @@ def run_layer(case, tokens, rows):
     logits, bias = meta(tokens, case.experts, dtype=torch.float32), meta(case.experts, dtype=torch.float32)
     experts, weights, *_ = library.route(logits, bias, meta(tokens, dtype=torch.bool), None, *rule, "triton")
     library.route_backward(logits, experts, weights, bias, bias[0], rule.score, rule.normalize, 2.5, "triton")
+    if case.every_router:
+        for forced, by_scores in ((None, None), (experts, logits)):
+            library.route(logits, bias, None, forced, *Rule(case.top_k), "triton")
+            library.route_backward(logits, experts, weights, by_scores, None, "softmax", True, 1.0, "triton")
     slots = sort_slots(experts, case.experts, rows, backend="triton")
     position = slots.position
     x = meta(tokens, case.hidden, dtype=case.dtype)
