@@ -1,6 +1,7 @@
 """A folder that all ranks write together. It appears whole or not at all, and later damage to it is found."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from moe_plugin.errors import StorageError
 from moe_plugin.groups import failing_together, gathered_objects, group_rank, group_size, world_group
+from moe_plugin.notices import logger
 
 CHECKSUMS = "checksums.json"  # file name → SHA-256
 
@@ -64,6 +66,21 @@ def staged(folder: Path) -> Iterator[Path]:
         raise
 
 
+def remove(folder: Path) -> None:
+    """Remove an old checkpoint, or only the link to one. A failure is no reason to end a run, and so only warns."""
+    # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+    doomed = folder.with_name(f".{folder.name}.removed")
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        elif folder.exists():
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(folder.rename(doomed))
+    except OSError as error:  # As on NFS, while another job reads it.
+        left = doomed if os.path.lexists(doomed) else folder
+        logger.warning("The old checkpoint %r cannot be removed: %s. Delete it yourself.", str(left), error.strerror)
+
+
 def latest(folder: Path) -> Path:
     """`folder` or, if a save was killed in the instant of replacing it, the one that it was to replace."""
     return _replaced(folder) if not folder.exists() and _replaced(folder).exists() else folder
@@ -88,6 +105,9 @@ def sync(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():  # Some mounts sync only files.
+                raise
         finally:
             os.close(descriptor)
 

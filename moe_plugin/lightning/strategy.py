@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -257,7 +256,7 @@ class MegatronStrategy(DDPStrategy):
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            shutil.rmtree(filepath)
+            storage.remove(Path(filepath))
 
     @override
     def teardown(self) -> None:

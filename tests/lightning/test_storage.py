@@ -2,6 +2,7 @@
 
 import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +62,20 @@ def test_a_failed_overwrite_leaves_the_old_folder_and_no_draft(tmp_path):
     assert list(tmp_path.iterdir()) == [folder] and storage.damage(folder) is None
     assert (save(folder, b"new") / "trainer.pt").read_bytes().startswith(b"new")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_file_system_that_cannot_sync_a_folder_is_no_failure():
+    storage.sync(Path("/proc"))
+    with pytest.raises(OSError, match="Invalid argument"):
+        storage.sync(Path("/proc/version"))
+
+
+def test_a_removal_spares_what_a_link_points_to_and_never_ends_a_run(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(storage.logger, "handlers", [caplog.handler])
+    archived, stuck, plain = (save(tmp_path / name) for name in ("archived", "stuck", "plain"))
+    (tmp_path / "link").symlink_to(archived)
+    (tmp_path / ".stuck.removed").touch()  # A folder cannot be renamed over a file.
+    for folder in (tmp_path / "link", tmp_path / "deleted by hand", stuck, plain):
+        storage.remove(folder)
+    assert sorted(os.listdir(tmp_path)) == [".stuck.removed", "archived", "stuck"]
+    assert storage.damage(archived) is None and "cannot be removed: Not a directory" in caplog.text
