@@ -81,6 +81,27 @@ def test_a_killed_run_resumes_to_the_bit(seed, uninterrupted, tmp_path):
     assert not list(tmp_path.glob("checkpoints/.*"))  # No half-written or half-removed checkpoint keeps its room.
 
 
+def kill_in_pruning(rank):
+    """Once one of the old checkpoint's files has gone."""
+    removed = []
+
+    def hook(event, arguments):
+        if event == "os.remove" and str(arguments[0]).endswith(".distcp"):
+            if removed:
+                os.kill(os.getpid(), signal.SIGKILL)
+            removed.append(arguments[0])
+
+    sys.addaudithook(hook)
+
+
+def test_a_kill_in_a_pruning_leaves_only_whole_checkpoints_in_sight(uninterrupted, tmp_path):
+    assert Job(tmp_path, "train.keep_checkpoints=1", kill_in_pruning).wait() == [-signal.SIGKILL, 1]
+    assert checkpoints(tmp_path) == [".step-00000002.removed", "step-00000004"]
+    Job(tmp_path, "train.keep_checkpoints=1").finish()
+    assert checkpoints(tmp_path) == ["step-00000006"]
+    assert_same_run(tmp_path, uninterrupted.folder)
+
+
 def terminate_in_step(number, rank):
     if rank == 1:
         before_step(number, lambda _: os.kill(os.getpid(), signal.SIGTERM))

@@ -82,6 +82,36 @@ def test_a_run_folder_serves_one_job_and_spares_the_users_files(capsys, tmp_path
     assert (tmp_path / "recipe.yaml").read_text() == "mine"
 
 
+def test_a_run_that_has_lost_its_checkpoints_keeps_its_log(capsys):
+    folder, recipe = RunFolder("run"), load_recipe("olmo-tiny")
+    with folder.claimed():
+        folder.begin(recipe, 0)
+        folder.append(1, {"loss": 1.5})
+        folder.checkpoint(1).mkdir()
+        folder.after_save(keep=1)
+    folder.checkpoint(1).rename(folder.checkpoint(1).with_name("step-1"))
+    assert "has lost its checkpoints" in refusal(capsys, "train", "olmo-tiny", "run_dir=run")
+    assert folder.metrics.read_text() == '{"step": 1, "loss": 1.5}\n'
+    folder.metrics.unlink()
+    for _ in range(2):  # Afresh, and again after a kill before the first checkpoint.
+        with folder.claimed():
+            folder.begin(recipe, 0)
+            folder.append(1, {"loss": 2.5})
+
+
+def test_checkpoints_that_cannot_be_listed_are_not_taken_for_none(capsys, tmp_path):
+    (tmp_path / "checkpoints").symlink_to("checkpoints")
+    assert "checkpoints' cannot be read" in refusal(capsys, "train", "olmo-tiny", "run_dir=.")
+
+
+@pytest.mark.parametrize("key", ["resume_from", "init_from"])
+def test_going_back_within_a_run_folder_is_refused_rather_than_ignored(key, capsys):
+    for step in (1, 2):
+        RunFolder("run").checkpoint(step).mkdir(parents=True)
+    back = f"train.{key}=run/checkpoints/step-00000001"
+    assert "choose a new run_dir to go back" in refusal(capsys, "train", "olmo-tiny", "run_dir=run", back)
+
+
 def test_the_log_loses_only_the_steps_that_will_run_again(tmp_path):
     folder = RunFolder(str(tmp_path))
     for step in (1, 2, 3):

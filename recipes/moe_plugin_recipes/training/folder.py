@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moe_plugin import ConfigError
-from moe_plugin.lightning.storage import sync
+from moe_plugin.lightning.storage import remove, sync
 from moe_plugin_recipes.loading import recipe_yaml
 from moe_plugin_recipes.recipe import Recipe
 
@@ -26,14 +27,20 @@ class RunFolder:
         self.name, self.path = path, Path(path).expanduser().absolute()
         self.metrics, self.recipe = self.path / "metrics.jsonl", self.path / "recipe.yaml"
         self.routing = self.path / "routing"
+        self._saved = self.path / ".saved"  # Tells a run whose checkpoints are gone from one that never had any.
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first. A checkpoint gets its name only once it is whole."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        try:
+            names = os.listdir(self.path / "checkpoints")  # A glob takes a folder that it cannot read for an empty one.
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise ConfigError(f"{error.filename!r} cannot be read: {error.strerror}. Mend that, and resume.") from None
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name))
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -54,9 +61,15 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"run_dir={self.name!r} cannot be written: {error.strerror}. Choose another.") from None
         try:
+            if self._saved.exists() and self.metrics.exists() and not self.checkpoint_steps():
+                raise ConfigError(
+                    f"run_dir={self.name!r} has lost its checkpoints, and a fresh start would erase its logs; restore "
+                    "one, choose a new run_dir, or delete its metrics.jsonl."
+                )
             # What a killed save or pruning has left may be as large as a checkpoint.
-            for leftover in (*self.path.glob("checkpoints/.step-*.partial"), *self.path.glob("checkpoints/.removed")):
-                shutil.rmtree(leftover, ignore_errors=True)
+            for leftover in self.path.glob("checkpoints/.step-*"):
+                if leftover.suffix in (".partial", ".removed"):
+                    shutil.rmtree(leftover, ignore_errors=True)
             yield
         finally:
             lock.release()
@@ -67,6 +80,8 @@ class RunFolder:
         draft.write_text(_HEADER + recipe_yaml(recipe), encoding="utf-8")
         sync(draft)
         draft.replace(self.recipe)
+        if not self.checkpoint_steps():
+            self._saved.unlink(missing_ok=True)
         with open(self.metrics, "a+b") as file:
             file.seek(0)
             end = 0
@@ -94,10 +109,8 @@ class RunFolder:
         names = (f"damaged-{checkpoint.name}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
         return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
 
-    def prune(self, keep: int) -> None:
+    def after_save(self, keep: int) -> None:
         """Remove all but the newest `keep` checkpoints; 0 keeps them all."""
+        self._saved.write_bytes(b"")
         for step in self.checkpoint_steps()[:-keep] if keep else ():
-            # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
-            doomed = self.checkpoint(step).with_name(".removed")
-            shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(self.checkpoint(step).rename(doomed))
+            remove(self.checkpoint(step))

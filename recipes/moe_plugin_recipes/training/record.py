@@ -88,7 +88,7 @@ class RunRecord(Callback):
                 self.folder.sync_logs()
             trainer.save_checkpoint(self.folder.checkpoint(trainer.global_step), weights_only=False)
             if trainer.is_global_zero:
-                self.folder.prune(self.recipe.train.keep_checkpoints)
+                self.folder.after_save(self.recipe.train.keep_checkpoints)
 
 
 def _strategy(trainer: Trainer) -> MegatronStrategy:

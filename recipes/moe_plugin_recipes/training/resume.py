@@ -54,7 +54,13 @@ def identity(recipe: Recipe, corpus: Corpus, engine: bool) -> dict[str, dict[str
 def candidates(recipe: Recipe, folder: RunFolder) -> list[Path]:
     """Newest first. The run folder's own checkpoints come before any other, so that a command resumes itself."""
     key = "resume_from" if recipe.train.resume_from else "init_from"
-    if not folder.checkpoint_steps() and (name := getattr(recipe.train, key)):
+    name = getattr(recipe.train, key)
+    if name and RunFolder(name).path.parent.resolve() == folder.checkpoint(0).parent.resolve():
+        raise ConfigError(
+            f"train.{key}={name!r} lies in this run_dir, which resumes from its newest checkpoint; remove train.{key}, "
+            "or choose a new run_dir to go back to that one."
+        )
+    if name and not folder.checkpoint_steps():
         folder = RunFolder(name)
         if (folder.path / "metadata.json").is_file() or is_ours(folder.path):
             return [folder.path]
