@@ -44,7 +44,8 @@ def write_shards(shards: dict[str, Any], draft: Path, folder: Path, metadata: di
 class _Checked(torch_dist.TorchDistSaveShardedStrategy):
     """Keeps the shards that Megatron has checked and prepared, and writes nothing."""
 
-    def async_save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> Any:
+    def async_save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path, *_: Any) -> Any:
+        """0.17 to 0.19 also pass the name of a writer."""
         self.shards = sharded_state_dict
         return SimpleNamespace(finalize_fns=[])
 
