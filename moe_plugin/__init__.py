@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moe_plugin.config import Balance, BalanceLoss, Bias, Capacity, MoEConfig
+from moe_plugin.config.merge import Scales
+from moe_plugin.config.presets import preset
 from moe_plugin.errors import ConfigError
-from moe_plugin.merge import Scales
-from moe_plugin.presets import preset
 
 if TYPE_CHECKING:
-    from moe_plugin.balance import balance_loss
-    from moe_plugin.capacity import rank_keep
+    from moe_plugin.balancing.losses import balance_loss
+    from moe_plugin.balancing.step import Step
+    from moe_plugin.dispatch.capacity import rank_keep
     from moe_plugin.layer import MoE
-    from moe_plugin.replay import record_routes, replay_routes
-    from moe_plugin.routing import Routes, route
-    from moe_plugin.step import Step
+    from moe_plugin.routing.replay import record_routes, replay_routes
+    from moe_plugin.routing.scores import Routes, route
 
 __all__ = [
     "Balance",
@@ -38,13 +38,13 @@ __all__ = [
 # Imported on first use, so that reading a recipe does not wait for PyTorch.
 _MODULES = {
     "MoE": "layer",
-    "Routes": "routing",
-    "Step": "step",
-    "balance_loss": "balance",
-    "rank_keep": "capacity",
-    "record_routes": "replay",
-    "replay_routes": "replay",
-    "route": "routing",
+    "Routes": "routing.scores",
+    "Step": "balancing.step",
+    "balance_loss": "balancing.losses",
+    "rank_keep": "dispatch.capacity",
+    "record_routes": "routing.replay",
+    "replay_routes": "routing.replay",
+    "route": "routing.scores",
 }
 
 

@@ -7,14 +7,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_plugin.balance import Documents
-from moe_plugin.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.losses import Documents
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
 from moe_plugin.experts import Experts, SharedExpert
 from moe_plugin.groups import group_rank, group_size
-from moe_plugin.router import Router
+from moe_plugin.routing.router import Router
 
 INIT_STD = 0.02
 

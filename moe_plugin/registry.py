@@ -47,17 +47,17 @@ class Registry:
 
 merge_rules = Registry(
     "moe_plugin.merge_rules",
-    olmo="moe_plugin.merge:olmo",
-    routed_unit_sum="moe_plugin.merge:routed_unit_sum",
-    equal_branch_mass="moe_plugin.merge:equal_branch_mass",
-    width_proportional="moe_plugin.merge:width_proportional",
+    olmo="moe_plugin.config.merge:olmo",
+    routed_unit_sum="moe_plugin.config.merge:routed_unit_sum",
+    equal_branch_mass="moe_plugin.config.merge:equal_branch_mass",
+    width_proportional="moe_plugin.config.merge:width_proportional",
 )
-bias_controllers = Registry("moe_plugin.bias_controllers", sign="moe_plugin.bias:sign")
+bias_controllers = Registry("moe_plugin.bias_controllers", sign="moe_plugin.balancing.bias:sign")
 capacity_policies = Registry(
     "moe_plugin.capacity_policies",
     reserved=("dropless",),
-    rank="moe_plugin.capacity:RankCapacity",
-    expert="moe_plugin.capacity:ExpertCapacity",
+    rank="moe_plugin.dispatch.capacity:RankCapacity",
+    expert="moe_plugin.dispatch.capacity:ExpertCapacity",
 )
 dispatchers = Registry(
     "moe_plugin.dispatchers",

@@ -20,7 +20,7 @@ from integration.convert.logits import (
 from integration.ranks import run_ranks
 from integration.recipes.runs import assert_same_curve, metrics
 from moe_plugin.lightning.checkpoint import TRAINER_FILE
-from moe_plugin.lightning.storage import CHECKSUMS
+from moe_plugin.storage import CHECKSUMS
 from moe_plugin_recipes.cli import main
 from tests.compare import relative_error
 from tests.recipes.convert.models import FIELDS, TEXT, load, save, tiny_model

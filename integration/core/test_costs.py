@@ -13,8 +13,8 @@ from triton.runtime.interpreter import GridExecutor
 from integration.core.parity import DISPATCHERS, case, device, shard
 from integration.ranks import run_ranks
 from moe_plugin import Step
+from moe_plugin.balancing.step import summarize
 from moe_plugin.dispatch.peer_memory import PeerMemory
-from moe_plugin.step import summarize
 from tests import oracle
 from tests.core.reference import BIAS, make_layer, randn
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from integration.core.parity import case, shard
 from integration.ranks import run_ranks
 from moe_plugin import MoE, Step
-from moe_plugin.balance import Documents
-from moe_plugin.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.losses import Documents
 from moe_plugin.groups import TokenGroups
 from tests import oracle
 from tests.compare import assert_close

@@ -37,9 +37,9 @@ from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
 from moe_plugin.diagnostics.names import TERMS
 from moe_plugin.megatron import RoutingWatch, with_prepass
-from moe_plugin.megatron.router import PluginRouter
-from moe_plugin.megatron.versions import MOE_SEES_PACKING
-from moe_plugin.track import in_backward
+from moe_plugin.megatron.compat.versions import MOE_SEES_PACKING
+from moe_plugin.megatron.modules.router import PluginRouter
+from moe_plugin.routing.recording import in_backward
 from tests import oracle
 from tests.diagnostics import reference
 

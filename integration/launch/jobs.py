@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from moe_plugin.megatron.versions import has_trainer
+from moe_plugin.megatron.compat.versions import has_trainer
 
 if not has_trainer():
     pytest.skip("the launcher needs the trainer of Megatron-Core 0.21", allow_module_level=True)

@@ -11,7 +11,7 @@ from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, SHARED, TOP_K, 
 from integration.megatron.training import distributed, run_schedule
 from moe_plugin import MoEConfig
 from moe_plugin.megatron import with_prepass
-from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING
+from moe_plugin.megatron.compat.versions import BLOCK_RECOMPUTE_KEEPS_PADDING
 from tests import oracle
 from tests.compare import assert_close
 

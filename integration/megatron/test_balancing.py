@@ -10,7 +10,7 @@ from integration.megatron.parity import RECOMPUTE, Trial, balanced, plugin_confi
 from integration.megatron.training import make_batch
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
-from moe_plugin.megatron.versions import BLOCK_RECOMPUTE_KEEPS_PADDING
+from moe_plugin.megatron.compat.versions import BLOCK_RECOMPUTE_KEEPS_PADDING
 from tests.oracle import SCOPES, SCORES
 
 LAYOUTS = {

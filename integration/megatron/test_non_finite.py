@@ -9,7 +9,7 @@ from integration.megatron.parity import Trial, plugin_config
 from integration.megatron.training import make_batch, run_schedule
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
-from moe_plugin.megatron.monitor import MegatronMonitor
+from moe_plugin.megatron.monitor.monitor import MegatronMonitor
 
 
 def poison_one_rank(folder):

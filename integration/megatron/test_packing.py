@@ -11,7 +11,7 @@ from integration.megatron.training import make_batch
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError, Step
 from moe_plugin.megatron import install
-from moe_plugin.megatron.versions import MOE_SEES_PACKING
+from moe_plugin.megatron.compat.versions import MOE_SEES_PACKING
 from tests import oracle
 from tests.compare import assert_close
 

@@ -28,7 +28,7 @@ from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin.megatron import config_from_megatron, install, run_on_cpu, with_prepass
-from moe_plugin.megatron.versions import HIDES_MTP, TRACKER_COUNTS_MTP, option
+from moe_plugin.megatron.compat.versions import HIDES_MTP, TRACKER_COUNTS_MTP, option
 from moe_plugin.notices import logger
 from tests.compare import assert_close
 

@@ -15,7 +15,7 @@ import yaml
 
 from integration.ranks import run_ranks
 from integration.recipes.runs import SMALL, as_torchrun, train_here
-from moe_plugin.megatron.versions import has_trainer
+from moe_plugin.megatron.compat.versions import has_trainer
 from moe_plugin_recipes.loading import load_recipe
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_plugin.diagnostics.names import BATCH
 from moe_plugin.errors import ConfigError
-from moe_plugin.routing import count_routes
+from moe_plugin.routing.scores import count_routes
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Layer:
-    """One watched layer. The capacity settings are those of `moe_plugin.capacity.Budget`."""
+    """One watched layer. The capacity settings are those of `moe_plugin.dispatch.capacity.Budget`."""
 
     name: str
     num_experts: int

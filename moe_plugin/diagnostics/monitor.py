@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_plugin.config.fields import build
 from moe_plugin.diagnostics.alarm import Alarm
 from moe_plugin.diagnostics.counters import reduced_shapes, total_size, views
 from moe_plugin.diagnostics.files import Layer, RoutingWriter, read_routing
@@ -22,7 +23,6 @@ from moe_plugin.errors import ConfigError, nearest
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.layer import MoE
 from moe_plugin.notices import logger
-from moe_plugin.options import build
 
 
 class Monitor:

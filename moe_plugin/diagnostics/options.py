@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from moe_plugin.options import Options
+from moe_plugin.config.fields import Options
 
 Kind = Literal["gerrymandering", "dying_experts", "sustained_drops", "oscillating_bias", "nonfinite_scores"]
 

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_plugin.balance import Microbatch, narrowest_equal
+from moe_plugin.balancing.losses import Microbatch, narrowest_equal
+from moe_plugin.balancing.step import LayerReport
 from moe_plugin.diagnostics import updates
 from moe_plugin.diagnostics.ledger import Ledger, Table
 from moe_plugin.diagnostics.names import TERMS
@@ -16,9 +17,8 @@ from moe_plugin.diagnostics.site import Site
 from moe_plugin.diagnostics.stopwatch import Stopwatch
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered, group_rank, summed
-from moe_plugin.router import RequestedRoutes
-from moe_plugin.routing import count_routes
-from moe_plugin.step import LayerReport
+from moe_plugin.routing.router import RequestedRoutes
+from moe_plugin.routing.scores import count_routes
 
 
 class Probe:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer
 from moe_plugin.config import MoEConfig
 from moe_plugin.diagnostics.files import Layer
 from moe_plugin.diagnostics.names import POSITION_BINS

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_plugin.track import in_backward
+from moe_plugin.routing.recording import in_backward
 
 DISPATCH, EXPERTS, COMBINE, SHARED, DONE = range(5)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_plugin.balance import relative_load
+from moe_plugin.balancing.losses import relative_load
 from moe_plugin.diagnostics.batch import alignment, concentration, decisiveness
 from moe_plugin.diagnostics.ledger import Table
 from moe_plugin.diagnostics.names import POSITION_BINS

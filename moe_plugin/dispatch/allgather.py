@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moe_plugin.admission import KeptRoutes, common_tokens
+from moe_plugin.dispatch.admission import KeptRoutes, common_tokens
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer
 from moe_plugin.groups import Group, gathered, padded, scattered_sum

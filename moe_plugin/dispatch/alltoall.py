@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_plugin.admission import KeptRoutes
+from moe_plugin.dispatch.admission import KeptRoutes
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer
 from moe_plugin_kernels import SlotOrder, gather_rows, sort_slots, sum_rows

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from moe_plugin.admission import KeptRoutes
+from moe_plugin.dispatch.admission import KeptRoutes
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer, Work
 from moe_plugin_kernels import sort_slots
 

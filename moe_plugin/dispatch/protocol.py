@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from moe_plugin.admission import KeptRoutes
+from moe_plugin.dispatch.admission import KeptRoutes
 from moe_plugin.groups import Group, group_rank, group_size
 from moe_plugin_kernels import Backend, SlotOrder
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from moe_plugin.admission import KeptRoutes, common_tokens, places_in_split
+from moe_plugin.dispatch.admission import KeptRoutes, common_tokens, places_in_split
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
 from moe_plugin.dispatch.peer_memory import ALIGNMENT, PeerMemory
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.admission import Admission, KeptRoutes, check_tokens, common_tokens
 from moe_plugin.backend import row_backend
-from moe_plugin.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer
 from moe_plugin.config import MoEConfig
-from moe_plugin.counting import counting_drops
+from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, common_tokens
 from moe_plugin.dispatch.allgather import Gather
 from moe_plugin.dispatch.choice import BUILT_IN, build_dispatcher, check_dispatcher
 from moe_plugin.dispatch.exchange import linear_map
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
-from moe_plugin.router import RequestedRoutes
+from moe_plugin.routing.autograd import counting_drops
+from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import count_slots
 
 

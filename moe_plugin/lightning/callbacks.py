@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from moe_plugin.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.step import Step
 from moe_plugin.config import Balance, BalanceLoss, Bias, Scope
+from moe_plugin.config.schedules import Schedule
 from moe_plugin.errors import ConfigError
 from moe_plugin.lightning.driver import LoopDriver
 from moe_plugin.notices import warn_once
-from moe_plugin.schedule import Schedule
-from moe_plugin.step import Step
 
 
 class _BalancingCallback(Callback):

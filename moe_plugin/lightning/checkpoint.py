@@ -12,13 +12,13 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from torch import nn
 
+from moe_plugin import storage
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import failing_together, gathered_objects, world_group
-from moe_plugin.lightning import storage
 from moe_plugin.lightning.optimizer import OptimizerAdapter
-from moe_plugin.lightning.shards import write_shards
-from moe_plugin.megatron import conventions
-from moe_plugin.megatron.optimizer_state import METADATA, OptimizerShards, parts_of
+from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin.megatron.checkpoint.optimizer_state import METADATA, OptimizerShards, parts_of
+from moe_plugin.megatron.checkpoint.shards import write_shards
 
 FORMAT_VERSION = 1
 TRAINER_FILE = "trainer.pt"

@@ -7,10 +7,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import RandomSampler, SequentialSampler
 
+from moe_plugin.balancing.finite import FiniteWatch
+from moe_plugin.balancing.step import Step, summarize
 from moe_plugin.errors import ConfigError
-from moe_plugin.finite import FiniteWatch
 from moe_plugin.lightning.window import WindowLoader
-from moe_plugin.step import Step, summarize
 
 
 class LoopDriver:

@@ -9,13 +9,13 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from moe_plugin.config.fields import build
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.errors import ConfigError
 from moe_plugin.notices import logger
-from moe_plugin.options import build
 
 
 class RoutingMonitor(Callback):
@@ -61,7 +61,7 @@ class RoutingMonitor(Callback):
         folder = Path(self.folder or Path(trainer.log_dir or trainer.default_root_dir) / "routing")
         kind = Monitor
         if "megatron.core" in sys.modules:  # Otherwise the model has no Megatron layer, and need not wait for it.
-            from moe_plugin.megatron.monitor import MegatronMonitor
+            from moe_plugin.megatron.monitor.monitor import MegatronMonitor
 
             kind = MegatronMonitor
         self._monitor, self._step, self.findings = kind(folder, **self._options), trainer.global_step, []

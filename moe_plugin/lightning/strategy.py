@@ -20,17 +20,18 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 from typing_extensions import override
 
+from moe_plugin import storage
+from moe_plugin.balancing.finite import describe_non_finite, non_finite_step
+from moe_plugin.balancing.step import Step, summarize
 from moe_plugin.errors import ConfigError
-from moe_plugin.finite import describe_non_finite, non_finite_step
 from moe_plugin.groups import gathered_objects
 from moe_plugin.lightning import checkpoint as folder
-from moe_plugin.lightning import microbatches, storage
+from moe_plugin.lightning import microbatches
 from moe_plugin.lightning.layout import check_agreement, check_trainer, join_groups
 from moe_plugin.lightning.module import Batch, GPTModule
 from moe_plugin.lightning.optimizer import OptimizerAdapter, rate_schedule
 from moe_plugin.lightning.termination import Termination
 from moe_plugin.megatron import run_on_cpu, with_prepass
-from moe_plugin.step import Step, summarize
 
 
 class MegatronStrategy(DDPStrategy):

@@ -16,13 +16,13 @@ from megatron.training.argument_utils import checkpoint_config_from_args
 from megatron.training.models import gpt
 
 from moe_plugin.errors import ConfigError
-from moe_plugin.megatron import conventions
-from moe_plugin.megatron.adoption import Adoption, Step, adopt
-from moe_plugin.megatron.conventions import Conventions
-from moe_plugin.megatron.layer import PluginMoELayer
-from moe_plugin.megatron.spec import install
-from moe_plugin.megatron.support import RESHARDABLE_FLAG
-from moe_plugin.megatron.versions import accepts, option
+from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
+from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG
+from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin.megatron.checkpoint.conventions import Conventions
+from moe_plugin.megatron.compat.versions import accepts, option
+from moe_plugin.megatron.installation import install
+from moe_plugin.megatron.modules.layer import PluginMoELayer
 
 SECOND_INSTALL = (
     "The job's --spec already has our layer, whose options would be lost; name a stock spec and give the options "

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.errors import ConfigError
-from moe_plugin.megatron.adoption import Step
-from moe_plugin.megatron.mapping import describe
-from moe_plugin.megatron.versions import has_trainer, require_trainer, trainer_args
+from moe_plugin.megatron.adoption.choice import Step
+from moe_plugin.megatron.adoption.verdict import describe
+from moe_plugin.megatron.compat.versions import has_trainer, require_trainer, trainer_args
 
 if TYPE_CHECKING:
     from moe_plugin.megatron.job import Job

@@ -14,9 +14,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from moe_plugin.config.fields import build
+from moe_plugin.config.presets import PRESET_KEYS, with_preset
 from moe_plugin.errors import ConfigError, nearest
-from moe_plugin.options import build
-from moe_plugin.presets import PRESET_KEYS, with_preset
 from moe_plugin_recipes.recipe import Model, Recipe
 
 MAX_RECIPE_BYTES = 2**20

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.config import MAX_ROUTES, MAX_WIDTH
+from moe_plugin.config.fields import Options
 from moe_plugin.diagnostics.options import Monitoring
-from moe_plugin.options import Options
 from moe_plugin_recipes.data import DataConfig
 from moe_plugin_recipes.data.config import MAX_VOCAB_SIZE
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moe_plugin import Step
-from moe_plugin.bias import sign
+from moe_plugin.balancing.bias import sign
 from tests import oracle
 from tests.compare import assert_close
 from tests.core.reference import BIAS, make_layer, randn

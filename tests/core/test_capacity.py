@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_plugin import ConfigError, rank_keep
-from moe_plugin.capacity import Budget, ExpertCapacity, RankCapacity
+from moe_plugin.dispatch.capacity import Budget, ExpertCapacity, RankCapacity
 from tests import oracle
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from moe_plugin import Balance, BalanceLoss, ConfigError, MoEConfig
-from moe_plugin.options import build
-from moe_plugin.schedule import value_at
+from moe_plugin.config.fields import build
+from moe_plugin.config.schedules import value_at
 from tests.core.reference import SHAPE
 
 

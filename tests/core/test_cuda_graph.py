@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_plugin import ConfigError, MoE, MoEConfig, Step, balancer
+from moe_plugin import ConfigError, MoE, MoEConfig, Step
+from moe_plugin.balancing import balancer
 from moe_plugin.diagnostics import Monitor
 from tests.core.tape import Tape
 

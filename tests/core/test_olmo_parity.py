@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_plugin import Step
-from moe_plugin.capacity import Budget
+from moe_plugin.dispatch.capacity import Budget
 from tests.compare import assert_close
 from tests.core.reference import BIAS, make_layer, randn
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from moe_plugin import ConfigError, Step
-from moe_plugin.step import summarize
+from moe_plugin.balancing.step import summarize
 from tests import oracle
 from tests.compare import assert_close
 from tests.core.reference import expected_layer, make_layer, randn, select, wide_weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from moe_plugin.finite import describe_non_finite
+from moe_plugin.balancing.finite import describe_non_finite
 from moe_plugin.lightning import ExpertBiasUpdate, RoutingMonitor
 from tests.lightning.toy import RATE, Toy, batches, loader, trainer
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from moe_plugin import storage
 from moe_plugin.errors import StorageError
-from moe_plugin.lightning import storage
 
 FILES = ("__0_0.distcp", ".metadata", "trainer.pt")
 

@@ -7,10 +7,10 @@ import pytest
 
 from moe_plugin import ConfigError
 from moe_plugin.megatron import config_from_megatron
-from moe_plugin.megatron.adoption import adopt
-from moe_plugin.megatron.mapping import describe
-from moe_plugin.megatron.support import resolve
-from moe_plugin.megatron.versions import RESHARDS_BUCKETS
+from moe_plugin.megatron.adoption.choice import adopt
+from moe_plugin.megatron.adoption.support import resolve
+from moe_plugin.megatron.adoption.verdict import describe
+from moe_plugin.megatron.compat.versions import RESHARDS_BUCKETS
 from tests.megatron.test_support import FIELDS, REFUSED, megatron
 
 TRAINER = {

@@ -18,7 +18,7 @@ from megatron.core.transformer.multi_token_prediction import (
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.megatron import config_from_megatron, install
-from moe_plugin.megatron.layer import PluginMoELayer
+from moe_plugin.megatron.modules.layer import PluginMoELayer
 
 OPTIONS = MoEConfig(16, 8, 4, 2, balance={"scope": "instance", "coeff": 0.1})
 CONFIG = TransformerConfig(

@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.megatron import config_from_megatron
-from moe_plugin.megatron.support import resolve
+from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.notices import log_once
 
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}

@@ -6,7 +6,7 @@ import pytest
 from megatron.core.transformer.spec_utils import build_module, import_module
 from megatron.core.transformer.transformer_block import _get_block_submodules
 
-from moe_plugin.megatron import versions
+from moe_plugin.megatron.compat import versions
 from moe_plugin_recipes.cli import main
 
 

@@ -94,7 +94,7 @@ def _hosts() -> list[dict[str, Any]]:
         except Exception as error:
             host |= {"ok": False, "state": f"FAILED to load: {type(error).__name__}: {error}"}
         hosts.append(host)
-    trainer = hosts[-1]["ok"] and importlib.import_module("moe_plugin.megatron.versions").has_trainer()
+    trainer = hosts[-1]["ok"] and importlib.import_module("moe_plugin.megatron.compat.versions").has_trainer()
     state = "found" if trainer else "not found; moe-plugin launch needs that of Megatron-Core 0.21"
     return [*hosts, {"name": "Megatron's trainer", "ok": True, "state": state}]
 

@@ -19,7 +19,7 @@ def _launch(arguments: argparse.Namespace) -> None:
     from moe_plugin_recipes.launch.settings import read_settings
 
     settings = read_settings(arguments.flags)
-    from moe_plugin.megatron.versions import require_trainer
+    from moe_plugin.megatron.compat.versions import require_trainer
 
     require_trainer()
     from megatron.training import set_startup_timestamps

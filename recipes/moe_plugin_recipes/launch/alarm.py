@@ -11,7 +11,7 @@ from megatron.training.checkpointing import save_checkpoint
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.megatron import RoutingWatch
-from moe_plugin.megatron.support import against_monitor
+from moe_plugin.megatron.adoption.support import against_monitor
 from moe_plugin.notices import warn_once
 from moe_plugin_recipes.launch.settings import Monitor
 

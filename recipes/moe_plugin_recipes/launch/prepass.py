@@ -7,7 +7,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.megatron import with_prepass
-from moe_plugin.megatron.versions import graphed_modules
+from moe_plugin.megatron.compat.versions import graphed_modules
 
 
 def needs_prepass(options: MoEConfig | None, run: Any) -> bool:

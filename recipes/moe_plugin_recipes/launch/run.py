@@ -22,9 +22,9 @@ from megatron.training.global_vars import set_run_config
 
 from moe_plugin import ConfigError
 from moe_plugin.megatron import run_on_cpu
+from moe_plugin.megatron.adoption.verdict import describe
+from moe_plugin.megatron.installation import foreign_parts
 from moe_plugin.megatron.job import SECOND_INSTALL, Job, plan_job
-from moe_plugin.megatron.mapping import describe
-from moe_plugin.megatron.spec import foreign_parts
 from moe_plugin_recipes.launch import forward
 from moe_plugin_recipes.launch.alarm import RoutingAlarm, monitor_folder
 from moe_plugin_recipes.launch.prepass import Prepass, needs_prepass

@@ -9,9 +9,9 @@ from typing import Any, Literal, cast
 from omegaconf import OmegaConf
 
 from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.config.fields import Options, build
 from moe_plugin.diagnostics.options import Monitoring
 from moe_plugin.errors import nearest
-from moe_plugin.options import Options, build
 from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.loading import apply_override
 

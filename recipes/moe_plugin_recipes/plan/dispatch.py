@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from moe_plugin import ConfigError, registry
-from moe_plugin.capacity import Budget
+from moe_plugin.dispatch.capacity import Budget
 from moe_plugin.dispatch.choice import COMMUNICATING, choose_dispatcher
 from moe_plugin.dispatch.protocol import DispatchSetup
 from moe_plugin.dispatch.rowwise import scratch_regions

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moe_plugin import ConfigError, registry
-from moe_plugin.capacity import Budget, CapacityPolicy
 from moe_plugin.diagnostics.files import Layer, RoutingRecord
+from moe_plugin.dispatch.capacity import Budget, CapacityPolicy
 
 BUILT_IN = ("rank", "expert")
 _CHUNK_COUNTS = 2**18  # Small enough to stay in cache.

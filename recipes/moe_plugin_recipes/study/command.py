@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from moe_plugin import ConfigError
-from moe_plugin.options import build
+from moe_plugin.config.fields import build
 from moe_plugin_recipes.arguments import FigureFile
 from moe_plugin_recipes.study.domains import read_domains
 from moe_plugin_recipes.study.settings import STUDIES, Settings, Training

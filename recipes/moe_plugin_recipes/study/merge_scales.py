@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin import MoE, MoEConfig, Routes, route
-from moe_plugin.balancer import Balancer
-from moe_plugin.router import Router
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.routing.router import Router
 
 RULES = ("olmo", "routed_unit_sum", "equal_branch_mass", "width_proportional")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from moe_plugin import Balance, Bias, MoEConfig
-from moe_plugin.balance import relative_load
+from moe_plugin.balancing.losses import relative_load
 from moe_plugin.config import Scope
 from moe_plugin_recipes.study.batches import Batches
 from moe_plugin_recipes.study.domains import Domain

@@ -5,7 +5,7 @@ from typing import Any
 
 from moe_plugin import MoEConfig
 from moe_plugin.config import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Scope
-from moe_plugin.options import Options
+from moe_plugin.config.fields import Options
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin.experts import ACTIVATIONS, Experts
-from moe_plugin.routing import count_routes
+from moe_plugin.routing.scores import count_routes
 
 
 def domain_counts(experts: Tensor, domains: int, num_experts: int) -> Tensor:

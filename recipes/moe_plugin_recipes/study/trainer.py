@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moe_plugin import MoE, MoEConfig, Routes, Step, record_routes
-from moe_plugin.routing import weigh
-from moe_plugin.step import LayerReport
+from moe_plugin.balancing.step import LayerReport
+from moe_plugin.routing.scores import weigh
 from moe_plugin_recipes.study.memory import require_memory
 from moe_plugin_recipes.study.model import VOCABULARY, LanguageModel
 from moe_plugin_recipes.study.settings import Training

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moe_plugin import ConfigError
-from moe_plugin.lightning.storage import remove, sync
+from moe_plugin.storage import remove, sync
 from moe_plugin_recipes.loading import recipe_yaml
 from moe_plugin_recipes.recipe import Recipe
 

@@ -9,7 +9,7 @@ from typing import Any
 from moe_plugin import ConfigError
 from moe_plugin.groups import failing_together, gathered_objects, group_rank, world_group
 from moe_plugin.lightning.checkpoint import TRAINER_FILE, is_ours, read_trainer_state
-from moe_plugin.lightning.storage import damage
+from moe_plugin.storage import damage
 from moe_plugin_recipes.convert.imported import imported_settings, is_import, open_import, warn_of_another_tokenizer
 from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.data import Corpus

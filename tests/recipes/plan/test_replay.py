@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_plugin import registry
-from moe_plugin.capacity import Budget
+from moe_plugin.dispatch.capacity import Budget
 from moe_plugin_recipes.cli import main
 from tests.recipes.report.records import layers, write
 

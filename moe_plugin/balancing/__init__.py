@@ -1,0 +1,1 @@
+"""Load-balancing losses, the selection bias, and the step that drives both."""

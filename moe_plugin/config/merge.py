@@ -1,0 +1,35 @@
+"""The merge rules of Table 37: y = Σ routed·pᵢ·fᵢ(x) + shared·g(x) (Eq. 80)."""
+
+from dataclasses import dataclass
+
+from moe_plugin.config.fields import Options
+
+
+@dataclass(frozen=True)
+class Scales(Options):
+    """The gain of the routed mixture and of the shared expert."""
+
+    routed: float = 1.0
+    shared: float = 1.0
+
+    def check(self) -> None:
+        self.require("routed", self.routed > 0, "must be above 0.")
+        self.require_range("shared", 0)
+
+
+def olmo(top_k: int, expert_width: int, shared_width: int) -> Scales:
+    """K·p: uniform routing gives every active block the unit coefficient of a dense MLP (Eq. 83)."""
+    return Scales(top_k, 1)
+
+
+def routed_unit_sum(top_k: int, expert_width: int, shared_width: int) -> Scales:
+    return Scales(1, 1)
+
+
+def equal_branch_mass(top_k: int, expert_width: int, shared_width: int) -> Scales:
+    return Scales(0.5, 0.5)
+
+
+def width_proportional(top_k: int, expert_width: int, shared_width: int) -> Scales:
+    active_width = top_k * expert_width + shared_width
+    return Scales(top_k * expert_width / active_width, shared_width / active_width)

@@ -1,0 +1,161 @@
+"""The layer's options. Nothing here imports PyTorch.
+
+Shape legend for the whole package: T tokens, H model width, N experts, K experts a token, I expert width,
+E experts on this rank, S rows that this rank's experts receive, J routes a row.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from moe_plugin import registry
+from moe_plugin.config.fields import Options
+from moe_plugin.config.merge import Scales
+from moe_plugin.config.schedules import Schedule, check_schedule, ever_positive
+
+Score = Literal["softmax", "topk_softmax", "sigmoid"]
+Scope = Literal["instance", "local", "microbatch", "synchronized", "online_global", "exact_global"]
+Activation = Literal["swiglu", "geglu", "reglu", "silu", "gelu", "relu", "squared_relu"]
+
+MAX_EXPERTS = 4096
+MAX_TOP_K = 64
+MAX_WIDTH = 2**18
+MAX_ROUTES = 2**31 - 1  # Routes are numbered in int32.
+
+
+@dataclass(frozen=True)
+class BalanceLoss(Options):
+    """Eq. 30 over the balance batches of one scope of Table 19."""
+
+    scope: Scope = "local"
+    coeff: Schedule = 0.0
+
+    def check(self) -> None:
+        check_schedule(self, "coeff")
+
+
+@dataclass(frozen=True)
+class Balance(BalanceLoss):
+    """The main balance loss, and any further ones."""
+
+    extra: tuple[BalanceLoss, ...] = ()
+
+    def check(self) -> None:
+        super().check()
+        scopes = [loss.scope for loss in self.losses]
+        self.require("extra", len(set(scopes)) == len(scopes), "repeats a scope; add the coefficients instead.")
+
+    @property
+    def losses(self) -> tuple[BalanceLoss, ...]:
+        """Those that count at some step."""
+        return tuple(loss for loss in (self, *self.extra) if ever_positive(loss.coeff))
+
+
+@dataclass(frozen=True)
+class Bias(Options):
+    """The selection bias and its controller (Eq. 35 to 37). A frozen bias is used and saved, but never moves."""
+
+    rate: Schedule = 0.0
+    controller: str = "sign"
+    frozen: bool = False
+
+    def check(self) -> None:
+        check_schedule(self, "rate")
+        object.__setattr__(self, "controller", registry.bias_controllers.canonical("controller", self.controller))
+
+    @property
+    def moves(self) -> bool:
+        return ever_positive(self.rate) and not self.frozen
+
+
+@dataclass(frozen=True)
+class Capacity(Options):
+    """Which requested routes are kept (Section 10.3). `max_tokens` bounds one rank's tokens in one forward."""
+
+    policy: str = "dropless"
+    factor: float = 1.25
+    max_tokens: int | None = None
+    order: Literal["tail", "fair"] = "tail"
+
+    def check(self) -> None:
+        object.__setattr__(self, "policy", registry.capacity_policies.canonical("policy", self.policy))
+        self.require("factor", self.factor > 0, "must be above 0.")
+        self.require_range("max_tokens", 1, MAX_ROUTES)
+
+
+@dataclass(frozen=True)
+class MoEConfig(Options):
+    """One MoE layer. `merge`, `balance`, `bias` and `capacity` also accept plain mappings."""
+
+    hidden_size: int
+    expert_width: int
+    num_experts: int
+    top_k: int
+    shared_width: int = 0
+    shared_gate: bool = False
+    activation: Activation = "swiglu"
+    score: Score = "softmax"
+    normalize: bool = True
+    num_groups: int = 1
+    group_top_k: int = 1
+    group_score_k: int | None = None
+    merge: str | Scales = "olmo"
+    z_loss_coeff: Schedule = 0.0
+    balance: Balance = field(default_factory=Balance)
+    bias: Bias = field(default_factory=Bias)
+    capacity: Capacity = field(default_factory=Capacity)
+    dispatcher: str = "auto"
+    experts: Literal["auto", "triton", "torch", "transformer_engine", "megatron"] = "auto"
+
+    def check(self) -> None:
+        self.require_range("hidden_size", 1, MAX_WIDTH)
+        self.require_range("expert_width", 1, MAX_WIDTH)
+        self.require_range("shared_width", 0, MAX_WIDTH)
+        self.require("shared_gate", self.shared_width > 0 or not self.shared_gate, "needs a shared_width above 0.")
+        self._check_selection()
+        check_schedule(self, "z_loss_coeff")
+        if isinstance(self.merge, str):
+            object.__setattr__(self, "merge", registry.merge_rules.canonical("merge", self.merge))
+        dispatcher = registry.dispatchers.canonical("dispatcher", self.dispatcher)
+        object.__setattr__(self, "dispatcher", dispatcher)
+        self.require(
+            "dispatcher",
+            dispatcher != "megatron" or self.capacity.policy == "dropless",
+            f"cannot carry capacity.policy={self.capacity.policy}; choose another dispatcher, or the dropless policy.",
+        )
+        self.require(
+            "experts",
+            self.experts != "triton" or self.activation == "swiglu",
+            f"has kernels for swiglu only, not activation={self.activation}; set experts=auto.",
+        )
+
+    def _check_selection(self) -> None:
+        self.require_range("num_experts", 1, MAX_EXPERTS)
+        self.require_range("top_k", 1, MAX_TOP_K)
+        self.require("top_k", self.top_k <= self.num_experts, f"exceeds num_experts={self.num_experts}; lower it.")
+        self.require(
+            "top_k",
+            self.top_k > 1 or not self.normalize,
+            "with normalised weights gives the router no task gradient; set normalize=false for unnormalised weights.",
+        )
+        self.require_range("num_groups", 1)
+        self.require(
+            "num_groups", self.num_experts % self.num_groups == 0, f"must divide num_experts={self.num_experts}."
+        )
+        self.require_range("group_top_k", 1, min(self.num_groups, self.top_k))
+        reachable = self.group_top_k * self.num_experts // self.num_groups
+        self.require(
+            "group_top_k",
+            reachable >= self.top_k,
+            f"leaves {reachable} experts for top_k={self.top_k}; raise it, or lower num_groups.",
+        )
+        self.require_range("group_score_k", 1, min(self.num_experts // self.num_groups, MAX_TOP_K))
+
+    @property
+    def scales(self) -> Scales:
+        if isinstance(self.merge, Scales):
+            return self.merge
+        return registry.merge_rules[self.merge](self.top_k, self.expert_width, self.shared_width)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.endswith("glu")

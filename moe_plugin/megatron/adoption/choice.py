@@ -1,0 +1,105 @@
+"""How far a job can go: Watch its stock layers, Route with our router, or Compute with our dispatcher or experts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.config.fields import build
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.adoption import support
+from moe_plugin.megatron.adoption.translate import SCOPES, config_from_megatron
+
+Step = Literal["auto", "watch", "route", "compute"]
+PARTS = ("router", "dispatcher", "experts")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adoption:
+    options: MoEConfig | None  # None if the layers stay stock
+    held_back: dict[str, list[str]]  # part → the settings that keep Megatron's, where nobody chose
+
+    @property
+    def step(self) -> str:
+        return "watch" if self.options is None else "compute" if len(self.ours) > 1 else "route"
+
+    @property
+    def ours(self) -> list[str]:
+        if self.options is None:
+            return []
+        kinds = ("auto", self.options.dispatcher, self.options.experts)
+        return [part for part, kind in zip(PARTS, kinds, strict=True) if kind not in support.STOCK_EXPERTS]
+
+
+def adopt(
+    config: TransformerConfig,
+    changes: Mapping[str, Any] | None = None,
+    step: Step = "auto",
+    *,
+    max_tokens: int | None = None,
+    against_router: Sequence[str] = (),
+    against_experts: Sequence[str] = (),
+) -> Adoption:
+    """The furthest step that honours every setting of `config`. Only what `step` or `changes` name can be refused.
+
+    `changes` are fields of `MoEConfig`, whose nested mappings may be partial. The caller may know further obstacles.
+    """
+    if not config.num_moe_experts:
+        raise ConfigError("The job has no MoE layer to take over; give it --num-experts.")
+    changes = dict(changes or {})
+    named = [
+        f"{key}={value}"
+        for key, value in changes.items()
+        if key not in PARTS or str(value).lower() not in ("auto", "megatron")
+    ]
+    if step == "watch":
+        if named:
+            raise ConfigError(f"{named[0]} needs our router, which step=watch leaves out; drop one of the two.")
+        return Adoption(None, {})
+    if step == "route":
+        for part in PARTS[1:]:
+            if str(kind := changes.get(part, "auto")).lower() not in ("auto", "megatron"):
+                raise ConfigError(f"{part}={kind} goes beyond step=route; drop one of the two.")
+            changes[part] = "megatron"
+
+    obstacles = list(against_router)
+    try:
+        derived = config_from_megatron(config)
+    except ConfigError as error:
+        obstacles.append(str(error).partition(";")[0].removesuffix(" is not supported"))
+    else:
+        values = _merged(dataclasses.asdict(derived), {"capacity": {"max_tokens": max_tokens}})
+        if "balance" in changes and not derived.balance.losses:  # A coefficient alone turns on the job's own scope.
+            values["balance"]["scope"] = SCOPES.get(str(config.moe_router_load_balancing_type), "microbatch")
+        options = build(MoEConfig, _merged(values, changes))
+        obstacles += support.against_router(options, config)
+    if obstacles:
+        if asked := [f"step={step}"] * (step != "auto") + named:
+            raise ConfigError(f"{asked[0]} needs our router, which cannot honour {obstacles[0]}; drop one of the two.")
+        return Adoption(None, {"router": obstacles})
+
+    if max_tokens and (options.capacity.max_tokens or max_tokens) < max_tokens:
+        raise ConfigError(
+            f"capacity.max_tokens={options.capacity.max_tokens} is below a rank's {max_tokens} tokens; leave it out."
+        )
+    against = {
+        "dispatcher": support.against_dispatchers(config),
+        "experts": [*support.against_experts(config), *against_experts],
+    }
+    held_back = {part: against[part] for part in against if against[part] and getattr(options, part) == "auto"}
+    if options.capacity.policy != "dropless":
+        held_back.pop("dispatcher", None)  # The policy asks for one of ours, so `resolve` refuses.
+    options = dataclasses.replace(options, **dict.fromkeys(held_back, "megatron"))  # type: ignore[arg-type]
+    support.give_way("experts", options.experts, against["experts"])
+    adoption = Adoption(support.resolve(options, config), held_back)
+    if step == "compute" and adoption.step != "compute":
+        reasons = [reason for part in held_back for reason in held_back[part]] or ["the choice of Megatron's parts"]
+        raise ConfigError(f"step=compute is ruled out by {'; '.join(dict.fromkeys(reasons))}. Leave step out.")
+    return adoption
+
+
+def _merged(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {key for key in changes if isinstance(changes[key], Mapping) and isinstance(values.get(key), dict)}
+    return values | {key: _merged(values[key], new) if key in nested else new for key, new in changes.items()}

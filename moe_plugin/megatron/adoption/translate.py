@@ -1,0 +1,134 @@
+"""Megatron's MoE settings → ours, with the job's mathematics unchanged."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.activations import squared_relu
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.config import Activation, Balance, BalanceLoss, Bias, MoEConfig, Scope
+from moe_plugin.config.merge import Scales
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.compat.versions import PER_TOKEN_WEIGHS_SHARD, trainer_args
+from moe_plugin.notices import warn_once
+
+SCOPES: dict[str, Scope] = {"aux_loss": "microbatch", "seq_aux_loss": "instance", "global_aux_loss": "online_global"}
+_ACTIVATIONS: dict[tuple[Any, bool], Activation] = {
+    (F.silu, True): "swiglu",
+    (F.gelu, True): "geglu",
+    (F.relu, True): "reglu",
+    (F.silu, False): "silu",
+    (F.gelu, False): "gelu",
+    (F.relu, False): "relu",
+    (squared_relu, False): "squared_relu",
+}
+
+
+def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig:
+    """The `MoEConfig` that computes what Megatron's stock layer computes under `config`, apart from `changes`.
+
+    It keeps the job's score, merge and balance strength. Stock's `global_aux_loss` has 1/DP of Eq. 32's gradient, so
+    its coefficient is divided by the data-parallel size. Outside Megatron's own trainer, that takes its process groups.
+    """
+    if not config.num_moe_experts:
+        raise ConfigError("num_moe_experts is not set in Megatron's config, so there is no MoE layer to replace.")
+    settings = shape_of(config) | selection_of(config)
+    settings |= {
+        "activation": activation_of(config) or "swiglu",  # Only stock experts run another one, and they read theirs.
+        "merge": Scales(routed=config.moe_router_topk_scaling_factor or 1.0),
+        "z_loss_coeff": z_loss_of(config),
+        "bias": bias_of(config),
+    }
+    if "balance" not in changes:
+        settings["balance"] = balance_of(config)
+    return MoEConfig(**settings | changes)
+
+
+def shape_of(config: TransformerConfig) -> dict[str, Any]:
+    return {
+        "hidden_size": config.hidden_size,
+        "expert_width": config.moe_ffn_hidden_size,
+        "num_experts": config.num_moe_experts,
+        "top_k": config.moe_router_topk,
+        "shared_width": config.moe_shared_expert_intermediate_size or 0,
+        "shared_gate": bool(config.moe_shared_expert_intermediate_size and config.moe_shared_expert_gate),
+    }
+
+
+def selection_of(config: TransformerConfig) -> dict[str, Any]:
+    function, before = config.moe_router_score_function, config.moe_router_pre_softmax
+    if function == "sigmoid":
+        score, normalize = "sigmoid", config.moe_router_topk > 1
+    elif function == "softmax":
+        score, normalize = ("softmax", False) if before else ("topk_softmax", True)
+    else:
+        raise ConfigError(f"moe_router_score_function={function} is not supported; use softmax or sigmoid.")
+    groups = (config.moe_router_num_groups, config.moe_router_group_topk) if config.moe_router_group_topk else (1, 1)
+    return {"score": score, "normalize": normalize, "num_groups": groups[0], "group_top_k": groups[1]}
+
+
+def activation_of(config: TransformerConfig) -> Activation | None:
+    if config.activation_func is F.gelu and config.use_te_activation_func:
+        return None  # Transformer Engine's is the tanh approximation.
+    return _ACTIVATIONS.get((config.activation_func, config.gated_linear_unit))
+
+
+def bias_of(config: TransformerConfig) -> Bias:
+    if not config.moe_router_enable_expert_bias:
+        return Bias()
+    return Bias(rate=config.moe_router_bias_update_rate, frozen=config.moe_router_bias_update_rate == 0)
+
+
+def stock_losses(config: TransformerConfig) -> dict[str, float]:
+    """Megatron's name → coefficient, for each balance loss that it would apply."""
+    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    if isinstance(kinds, str):
+        kinds, coefficients = [kinds], [coefficients]
+    for kind in kinds:
+        if kind not in (*SCOPES, "none"):
+            raise ConfigError(
+                f"moe_router_load_balancing_type={kind} is not supported; use {', '.join(SCOPES)} or none."
+            )
+    return {kind: coeff for kind, coeff in zip(kinds, coefficients, strict=True) if kind != "none" and coeff}
+
+
+def balance_of(config: TransformerConfig) -> Balance:
+    losses = {kind: coeff / weakening(config, kind) for kind, coeff in stock_losses(config).items()}
+    if not losses:
+        return Balance()
+    main, *extra = (BalanceLoss(SCOPES[kind], coeff) for kind, coeff in losses.items())
+    return Balance(main.scope, main.coeff, tuple(extra))
+
+
+def z_loss_of(config: TransformerConfig) -> float:
+    return config.moe_z_loss_coeff / weakening(config, "z_loss") if config.moe_z_loss_coeff else 0.0
+
+
+def weakening(config: TransformerConfig, kind: str) -> int:
+    """How many times weaker stock's gradient is than that of the loss's equation."""
+    factor = _data_parallel_size() if kind == "global_aux_loss" else 1
+    if not (PER_TOKEN_WEIGHS_SHARD and config.calculate_per_token_loss):
+        return factor
+    shards = config.tensor_model_parallel_size * config.context_parallel_size
+    if shards * factor > 1:
+        warn_once(
+            f"This Megatron-Core's {kind} is {shards * factor} times weaker under calculate_per_token_loss, and the "
+            "derived coefficient keeps that. A job that passes a padding mask differs; set its coefficient yourself."
+        )
+    if kind == "seq_aux_loss" and trainer_args() is None:
+        warn_once(
+            "Under calculate_per_token_loss, this Megatron-Core also divides seq_aux_loss by the microbatch size, "
+            "which its config does not hold; divide balance.coeff by it to keep the job's strength."
+        )
+    elif kind == "seq_aux_loss":
+        factor = trainer_args().micro_batch_size
+    return factor * shards
+
+
+def _data_parallel_size() -> int:
+    if parallel_state.model_parallel_is_initialized():
+        return parallel_state.get_data_parallel_world_size()
+    if trainer_args() is None:
+        raise ConfigError("global_aux_loss converts by the data-parallel size; initialize_model_parallel first.")
+    return trainer_args().data_parallel_size

@@ -1,0 +1,105 @@
+"""An adoption in words: whose each part is, what held it back, and what each of the job's flags became."""
+
+import dataclasses
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.megatron.adoption import translate
+from moe_plugin.megatron.adoption.choice import PARTS, Adoption
+from moe_plugin.megatron.compat.versions import graphs_router
+
+
+def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
+    """`monitor` says what became of the monitor, and `watched` whether it runs."""
+    rows = [(part, _part(adoption, part)) for part in PARTS] + ([("monitor", monitor)] if monitor else [])
+    step = f"the {adoption.step.capitalize()} step" if adoption.ours or watched else "no step: the job runs as stock"
+    lines = [f"moe-plugin takes {step}.", *_table(rows, "")]
+    if graphs_router(config):
+        lines.append(
+            "Our router and the monitor cannot run inside Megatron's CUDA graphs. To go further, capture attention "
+            "alone: --cuda-graph-impl transformer_engine --cuda-graph-modules attn."
+        )
+    if adoption.options is not None:
+        derived = translate.config_from_megatron(config)
+        lines += ["The job's flags map to:", *_table(_mapped(derived, config), "-> ")]
+        before, after = _flat(derived), _flat(adoption.options)
+        unmathematical = ("dispatcher", "experts", "capacity.max_tokens")
+        changed = [key for key in after if after[key] != before.get(key) and key not in unmathematical]
+        lines.append("Changed on request:" if changed else "The job's score, merge and balance strength stay.")
+        lines += _table([(f"{key}={before.get(key)}", str(after[key])) for key in changed], "-> ")
+        lines += _remaining_differences(adoption.options, config)
+    return "\n".join(lines)
+
+
+def _remaining_differences(ours: MoEConfig, config: TransformerConfig) -> list[str]:
+    notes = {
+        "Our balance loss counts the routes that were requested; stock's ignores the bias and the group limit.": (
+            ours.balance.losses and (ours.bias.moves or ours.bias.frozen or ours.num_groups > 1)
+        ),
+        "Our bias follows the routes that were requested; stock's follows those that capacity kept.": (
+            ours.bias.moves and config.moe_expert_capacity_factor is not None
+        ),
+        "Our router computes in fp32, as stock's does with --moe-router-dtype fp32.": (
+            config.params_dtype.itemsize < 4 and config.moe_router_dtype is None
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _part(adoption: Adoption, part: str) -> str:
+    kind = getattr(adoption.options, part, "")
+    if part in adoption.ours:
+        return f"ours ({kind})" if kind else "ours"
+    if part in adoption.held_back:
+        return "Megatron's, held back by " + "; ".join(adoption.held_back[part])
+    return "Transformer Engine's" if kind == "transformer_engine" else "Megatron's"
+
+
+def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]:
+    def flags(*names: str) -> str:
+        values = {name: getattr(config, name) for name in names}
+        words = (
+            f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
+            for name, value in values.items()
+            if value
+        )
+        return " ".join(words)
+
+    def fields(*names: str) -> str:
+        return " ".join(f"{name}={_flat(ours)[name]}" for name in names)
+
+    rows = [
+        (f"--num-experts {ours.num_experts} {flags('moe_router_topk')}", fields("num_experts", "top_k")),
+        (flags("moe_ffn_hidden_size"), fields("expert_width")),
+        (flags("moe_shared_expert_intermediate_size", "moe_shared_expert_gate"), fields("shared_width", "shared_gate")),
+        (flags("moe_router_score_function", "moe_router_pre_softmax"), fields("score", "normalize")),
+        (flags("moe_router_num_groups", "moe_router_group_topk"), fields("num_groups", "group_top_k")),
+        (flags("moe_router_topk_scaling_factor") or "no scaling factor", fields("merge.routed", "merge.shared")),
+    ]
+    if config.moe_router_enable_expert_bias:
+        rows.append((flags("moe_router_bias_update_rate"), fields("bias.rate")))
+    for (kind, coeff), loss in zip(translate.stock_losses(config).items(), ours.balance.losses, strict=True):
+        ours_is = f"balance.scope={loss.scope} balance.coeff={loss.coeff:g}{_why(config, kind)}"
+        rows.append((f"{kind} at --moe-aux-loss-coeff {coeff:g}", ours_is))
+    if config.moe_z_loss_coeff:
+        rows.append((flags("moe_z_loss_coeff"), fields("z_loss_coeff") + _why(config, "z_loss")))
+    return [row for row in rows if row[0]]
+
+
+def _why(config: TransformerConfig, kind: str) -> str:
+    factor = translate.weakening(config, kind)
+    return f" (stock applies 1/{factor} of this loss's gradient)" if factor > 1 else ""
+
+
+def _flat(options: MoEConfig) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in dataclasses.asdict(dataclasses.replace(options, merge=options.scales)).items():
+        flat |= {f"{key}.{inner}": value[inner] for inner in value} if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _table(rows: list[tuple[str, str]], between: str) -> list[str]:
+    width = max((len(left) for left, _ in rows), default=0)
+    return [f"  {left:{width}}  {between}{right}" for left, right in rows]

@@ -1,0 +1,1 @@
+"""Our router, dispatchers and experts behind Megatron's module interfaces."""

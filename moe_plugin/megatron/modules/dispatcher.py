@@ -1,0 +1,83 @@
+"""Our dispatchers behind Megatron's six-stage dispatcher interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
+from torch import Tensor
+
+from moe_plugin.backend import row_backend
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.dispatch.protocol import Transfer
+from moe_plugin.dispatch.transport import Transport
+from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
+from moe_plugin.routing.router import RequestedRoutes
+from moe_plugin_kernels import SlotOrder, gather_rows, sum_rows
+
+
+@dataclass
+class _InFlight:
+    """Megatron's stages pass bare tensors, so the adapter holds the rest from a forward's first stage to its last."""
+
+    transfer: Transfer
+    shape: torch.Size
+    shared: Tensor | None
+    sorted_for_stock: SlotOrder | None = None
+
+
+class DispatcherAdapter(MoETokenDispatcher):
+    """`shared` computes the scaled shared expert, if there is one. It runs while the rows are in flight."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        transport: Transport,
+        balancer: Balancer,
+        shared: Callable[[Tensor], Tensor | None],
+    ) -> None:
+        super().__init__(config=config, pg_collection=pg_collection)
+        self._transport, self._balancer, self._shared = transport, balancer, shared
+        self._in_flight: _InFlight | None = None
+
+    def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """`routing_map` and `probs` are our router's compact experts and weights."""
+        x = tokens.reshape(-1, tokens.shape[-1])
+        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs), self._balancer, tokens.shape[:-1])
+        self._in_flight = _InFlight(transfer, tokens.shape, self._shared(tokens))
+        return x, probs
+
+    def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden_states, probs
+
+    def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor | SlotOrder, Tensor]:
+        assert self._in_flight is not None
+        work, options = self._in_flight.transfer.wait(), self._transport.options
+        if options.experts not in STOCK_EXPERTS:
+            return work.x, work.slots, work.weights
+        # Stock experts take sorted rows with none to spare, and their counts on the host.
+        offsets, backend = work.slots.offsets.cpu(), row_backend(options, work.x)
+        slots = self._in_flight.sorted_for_stock = replace(work.slots, order=work.slots.order[: int(offsets[-1])])
+        weights = gather_rows(
+            work.weights.reshape(-1, 1), replace(slots, position=slots.position.view(-1, 1)), backend=backend
+        )
+        return gather_rows(work.x, slots, backend=backend), offsets.diff().long(), weights.flatten()
+
+    def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
+        assert self._in_flight is not None
+        if (slots := self._in_flight.sorted_for_stock) is None:
+            return hidden_states
+        return sum_rows(hidden_states, slots, backend=row_backend(self._transport.options, hidden_states))
+
+    def token_combine(self, hidden_states: Tensor) -> Tensor:
+        assert self._in_flight is not None
+        return self._in_flight.transfer.combine(hidden_states)
+
+    def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
+        assert self._in_flight is not None
+        done, self._in_flight = self._in_flight, None
+        routed = hidden_states.view(done.shape)
+        return routed if done.shared is None else routed + done.shared

@@ -1,0 +1,96 @@
+"""Megatron's MoE layer with our router and, where the options say so, our dispatcher and experts."""
+
+import copy
+import dataclasses
+import importlib.util
+from typing import Any
+
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.dispatch.transport import Transport
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.adoption.support import resolve
+from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
+from moe_plugin.megatron.modules.experts import StackedExperts
+from moe_plugin.megatron.modules.router import PluginRouter
+from moe_plugin.megatron.modules.tokens import PackingRelay
+
+
+class PluginMoELayer(MoELayer):
+    """Built by the spec that `install` returns. Megatron's own `forward` and stage methods drive the parts."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MoESubmodules,
+        *,
+        options: MoEConfig,
+        groups: ProcessGroupCollection | None = None,
+        relay: PackingRelay | None = None,
+        check_checkpoints: bool = True,
+        pg_collection: ProcessGroupCollection | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = resolve(options, config)
+        groups = pg_collection or groups or get_default_pg_collection()
+        stock_dispatcher = options.dispatcher == "megatron"
+        parts = dataclasses.replace(
+            submodules,
+            # The router keeps the config object that the layer was given, not the copy below.
+            router=lambda **given: PluginRouter(**given | {"config": config}, options=options, relay=relay),
+            experts=_experts(options, submodules),
+        )
+        built_with = config
+        if config.moe_shared_expert_overlap and not stock_dispatcher:
+            # Our dispatchers overlap it anyway, and this flag would leave its tensor collectives to Megatron's.
+            built_with = copy.copy(config)
+            built_with.moe_shared_expert_overlap = False
+        super().__init__(config=built_with, submodules=parts, pg_collection=groups, **kwargs)
+        if groups.expt_tp.size() != groups.tp.size():
+            # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
+            for parameter in self.experts.parameters():
+                vars(parameter)["allreduce"] = False
+        self.options, self.shared_scale, self.check_checkpoints = options, options.scales.shared, check_checkpoints
+        self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
+        if self.transport is not None:
+            shared = self._scaled_shared
+            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router.balancer, shared)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Trainers store `metadata` with a checkpoint once this returns, and hand it back here when they load one."""
+        if metadata is not None:
+            mine = conventions.of_options(self.options)
+            if self.check_checkpoints:
+                conventions.check_metadata(metadata, mine)
+            conventions.record(metadata, mine)
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata)
+
+    def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
+        return self._scaled_shared(hidden_states) if self.transport is None else None
+
+    def _scaled_shared(self, hidden_states: Tensor) -> Tensor | None:
+        shared = super().shared_experts_compute(hidden_states)
+        return shared if shared is None or self.shared_scale == 1 else shared * self.shared_scale
+
+
+def _experts(options: MoEConfig, submodules: MoESubmodules) -> Any:
+    if options.experts == "megatron":
+        return submodules.experts
+    if options.experts != "transformer_engine":
+        return ModuleSpec(StackedExperts, params={"options": options})
+    if importlib.util.find_spec("transformer_engine") is None:
+        raise ConfigError(
+            "experts=transformer_engine needs that package; install the transformer-engine extra, or set experts=auto."
+        )
+    spec = get_moe_module_spec(use_te=True, num_experts=options.num_experts, moe_grouped_gemm=True)
+    return (spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords["submodules"]).experts

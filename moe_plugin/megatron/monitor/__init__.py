@@ -1,0 +1,1 @@
+"""Routing diagnostics for Megatron models."""

@@ -1,0 +1,1 @@
+"""Scores, selection and the router, with recording and replay of its routes."""
