@@ -1,7 +1,6 @@
 """A folder that all ranks write together. It appears whole or not at all, and later damage to it is found."""
 
 import contextlib
-import errno
 import functools
 import hashlib
 import json
@@ -11,6 +10,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from moe_plugin.atomic import sync
 from moe_plugin.errors import StorageError
 from moe_plugin.groups import failing_together, gathered_objects, group_rank, group_size, world_group
 from moe_plugin.notices import logger
@@ -97,19 +97,6 @@ def damage(folder: Path) -> str | None:
                 f"Checkpoint {str(folder)!r} cannot be read: {error}. Mend that, or move it away to use an earlier one."
             ) from error
     return next(filter(None, gathered_objects(fault, group)), None)
-
-
-def sync(*paths: Path) -> None:
-    """Wait until these files, or these folders' lists of names, are on the disk."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():  # Some mounts sync only files.
-                raise
-        finally:
-            os.close(descriptor)
 
 
 def _writer(file: Path) -> int:

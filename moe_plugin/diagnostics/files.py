@@ -44,6 +44,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_plugin.atomic import remove_drafts, write_text
 from moe_plugin.diagnostics.names import METRICS, POSITION_BINS, TERMS
 from moe_plugin.errors import ConfigError, nearest
 
@@ -209,9 +210,8 @@ class RoutingWriter:
                 (self.path / name).replace(self.path / folder / name)
 
     def _replace(self, name: str, text: str) -> None:
-        draft = self.path / f"{name}.partial"
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(self.path / name)
+        remove_drafts(self.path / name)
+        write_text(self.path / name, text)
 
 
 def _read_header(path: Path) -> tuple[tuple[Layer, ...], tuple[str, ...]]:

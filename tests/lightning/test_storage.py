@@ -2,7 +2,6 @@
 
 import os
 import random
-from pathlib import Path
 
 import pytest
 
@@ -62,12 +61,6 @@ def test_a_failed_overwrite_leaves_the_old_folder_and_no_draft(tmp_path):
     assert list(tmp_path.iterdir()) == [folder] and storage.damage(folder) is None
     assert (save(folder, b"new") / "trainer.pt").read_bytes().startswith(b"new")
     assert list(tmp_path.iterdir()) == [folder]
-
-
-def test_a_file_system_that_cannot_sync_a_folder_is_no_failure():
-    storage.sync(Path("/proc"))
-    with pytest.raises(OSError, match="Invalid argument"):
-        storage.sync(Path("/proc/version"))
 
 
 def test_a_removal_spares_what_a_link_points_to_and_never_ends_a_run(tmp_path, caplog, monkeypatch):

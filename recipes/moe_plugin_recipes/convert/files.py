@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
+from moe_plugin.atomic import sync
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -47,8 +48,7 @@ def new_folder(target: Path, last: str) -> Iterator[Path]:
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
                 file.chmod(draft.stat().st_mode & 0o666)  # So are the files that safetensors writes.
-                with open(file, "rb") as written:
-                    os.fsync(written.fileno())
+                sync(file)
             if not exists:
                 draft.rename(target)  # This fails if another process has put files there since.
             elif len(os.listdir(target)) > 1:

@@ -4,9 +4,7 @@ import hashlib
 import json
 import logging
 import os
-import socket
 import struct
-import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +13,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from moe_plugin.atomic import remove_drafts, replacing
 from moe_plugin_recipes.data.config import DataConfig, refusal
 from moe_plugin_recipes.data.sources import Source
 from moe_plugin_recipes.data.text import layout, read_pieces
@@ -109,27 +108,16 @@ def _key(source: Source, tokenizer: Tokenizer, text_key: str) -> str:
 
 def _build(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> None:
     # Some cluster file systems lock only within a node. Each node then writes its own copy of the same bytes.
-    node = socket.gethostname()
-    _remove(file.parent.glob(f"{file.stem}.{node}.*.partial"))  # Of killed runs, which may have filled the disk.
-    partial = file.with_suffix(f".{node}.{uuid.uuid4().hex}.partial")
+    remove_drafts(file, this_host_only=True)  # Of killed runs, which may have filled the disk.
     size = sum(text.stat().st_size for text in source.texts)
-    try:
+    # Never replace a finished file: on NFS that breaks the descriptors of its readers.
+    with replacing(file, unless=lambda: _open(file) is not None) as partial:
         with tqdm(total=size, desc="Tokenising", unit="B", unit_scale=True, leave=False, disable=size < 2**20) as bar:
             batches = _encode(read_pieces(source, text_key, bar.update), tokenizer)
             _write(partial, batches, np.min_scalar_type(tokenizer.vocab_size - 1).itemsize)
         if _key(source, tokenizer, text_key) != file.stem:
             raise source.refusal("changed while it was being tokenised. Start again once it is complete.")
-        # Never replace a finished file: on NFS that breaks the descriptors of its readers.
-        if _open(file) is None:
-            partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-    _remove(file.parent.glob(f"{file.stem}.*.partial"))
-
-
-def _remove(files: Iterable[Path]) -> None:
-    for file in files:
-        file.unlink(missing_ok=True)
+    remove_drafts(file)
 
 
 def _write(file: Path, batches: Iterable[np.ndarray], width: int) -> None:
@@ -143,8 +131,6 @@ def _write(file: Path, batches: Iterable[np.ndarray], width: int) -> None:
             count += len(batch)
         stream.seek(0)
         stream.write(_HEADER.pack(_MAGIC, VERSION, width, count, digest.digest()))
-        stream.flush()
-        os.fsync(stream.fileno())  # The name must not reach the disk before the contents.
 
 
 def _encode(pieces: Iterable[str | None], tokenizer: Tokenizer) -> Iterator[np.ndarray]:

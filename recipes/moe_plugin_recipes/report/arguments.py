@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
+from moe_plugin.atomic import replacing
 from moe_plugin_recipes.report.run import read_runs
 from moe_plugin_recipes.report.verdict import judge
 
@@ -48,13 +49,9 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _write(path: Path, text: str) -> None:
     """Under another name first, so that a browser that reloads never meets half a page."""
-    draft = path.parent / f".report-{os.getpid()}.partial"
     try:
-        try:
+        with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="replace")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"{str(path)!r} cannot be written: {error.strerror}. Name a file with --output.") from None
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from moe_plugin import ConfigError
-from moe_plugin.storage import remove, sync
+from moe_plugin.atomic import remove_drafts, sync, write_text
+from moe_plugin.storage import remove
 from moe_plugin_recipes.loading import recipe_yaml
 from moe_plugin_recipes.recipe import Recipe
 
@@ -76,10 +77,8 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Record the recipe, and forget the steps after `step`, which will run again."""
-        draft = self.recipe.with_suffix(".partial")
-        draft.write_text(_HEADER + recipe_yaml(recipe), encoding="utf-8")
-        sync(draft)
-        draft.replace(self.recipe)
+        remove_drafts(self.recipe)
+        write_text(self.recipe, _HEADER + recipe_yaml(recipe))
         if not self.checkpoint_steps():
             self._saved.unlink(missing_ok=True)
         with open(self.metrics, "a+b") as file:
