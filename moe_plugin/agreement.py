@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered_objects, group_rank, group_size, world_group
 
@@ -22,6 +24,20 @@ def require_same(options: Mapping[str, Any], group: Group) -> None:
                     f"{key}={found.get(key, 'unset')} on rank {rank} differs from the {expected.get(key, 'unset')} on "
                     f"rank {first}; give every rank the same options."
                 )
+
+
+def first_answer(question: str, answer: str) -> str:
+    """The `answer` of whichever rank asked this `question` first.
+
+    It goes through the job's key-value store and waits for nobody, so it suits code that only some ranks may reach.
+    """
+    world = world_group()
+    if world is None or world.size() == 1 or dist.get_backend() == "fake":
+        return answer
+    try:
+        return world.get_group_store().compare_set(f"moe_plugin {question}", "", answer).decode()
+    except dist.DistNetworkError:  # The rank that served the store has finished, and so has the job's common work.
+        return answer
 
 
 def _leaves(options: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

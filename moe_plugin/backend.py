@@ -1,55 +1,219 @@
-"""Whether a layer runs the Triton kernels or their torch twins."""
+"""Which kernels a layer runs. A process chooses once for each shape, and all ranks of a job choose alike."""
+
+import dataclasses
+import functools
+import json
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_plugin.agreement import first_answer
+from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
-from moe_plugin.errors import ConfigError
-from moe_plugin.notices import log_once
-from moe_plugin_kernels import Backend
+from moe_plugin.errors import ConfigError, nearest
+from moe_plugin.notices import log_once, logger
+from moe_plugin_kernels import Backend, Kernels, table, twins
+from moe_plugin_kernels.candidates import (
+    LIBRARY,
+    PRODUCTS,
+    Shape,
+    against_grouped_mm,
+    against_triton,
+    grouped_mm_is_fast,
+    triton_candidates,
+)
+from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.tracing import constant
 
-
-def expert_backend(config: MoEConfig, x: Tensor) -> Backend:
-    if config.experts == "torch":
-        return "torch"
-    if config.experts == "triton":
-        if (obstacle := _obstacle(x.device, x.dtype)) and not _interpreting():
-            raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
-        return "triton"
-    backend, reason = choose_experts(config, x)
-    log_once(f"experts=auto takes {backend}: {reason}.")
-    return backend
+HOW_TO_MEASURE = "run `moe-plugin tune` to measure"
 
 
-def choose_experts(config: MoEConfig, x: Tensor) -> tuple[Backend, str]:
-    """What `auto` takes, and why."""
-    if config.activation != "swiglu":
-        return "torch", f"the Triton kernels compute swiglu, not {config.activation}"
-    obstacle = _obstacle(x.device, x.dtype)
-    return ("torch", obstacle) if obstacle else ("triton", "the GPU is Ampere or newer")
+class _Request(NamedTuple):
+    """The options that bear on the choice. `torch.compile` can hand plain values to a constant function."""
+
+    experts: str
+    triton: bool
+    named: tuple[str, ...]  # for each product, a candidate or "auto"
+
+
+def shape_of(
+    options: MoEConfig,
+    count: int,
+    width: int,
+    dtype: torch.dtype,
+    layout: Literal["stack", "separate"] = "stack",
+    main_grad: bool = False,
+) -> Shape:
+    """The key of the tuned table for a rank that holds `count` experts of `width`."""
+    name = str(dtype).removeprefix("torch.")
+    return Shape(options.hidden_size, width, count, options.activation, name, layout, main_grad)
+
+
+def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:
+    """Each product's candidate, and why. It runs no kernel, so a check at first use can still overrule it."""
+    return _choose(_request(options), shape, device)
+
+
+def kernels_for(options: MoEConfig, shape: Shape, per_row: int, x: Tensor) -> Kernels:
+    """The checked kernels for rows `x` with `per_row` slots each."""
+    rows = "torch" if options.experts == "torch" else row_backend(options, x)
+    sizes = [operator.index(size) for size in (per_row, *shape[:3])]  # The compiler may hold sizes as symbols.
+    names = _checked_names(*_request(options), rows, x.device, *sizes, *shape[3:]).split()
+    return Kernels(names[0], names[1], names[2], names[3], names[4], names[5], rows)
 
 
 def row_backend(config: MoEConfig, x: Tensor) -> Backend:
-    """For the kernels that route and that move rows, whoever computes the experts."""
-    if config.experts == "triton":
-        return expert_backend(config, x)
-    return "torch" if _obstacle(x.device, x.dtype) else "triton"
+    """For the kernels that route, sort, move and activate rows, whoever computes the experts."""
+    if not config.triton or not (x.is_cuda or config.experts == "triton"):
+        return "torch"
+    sizes = [operator.index(size) for size in (config.hidden_size, config.num_experts, config.top_k)]
+    return _row_backend(config.experts == "triton", x.device, x.dtype, *sizes)
 
 
-@constant
-def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cuda":
-        return "the model is not on a GPU"
-    if dtype == torch.float64:
-        return "the model is in float64"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the GPU is older than Ampere"
-    return None
+def choose_experts(config: MoEConfig, x: Tensor) -> tuple[str, str]:
+    """In a word, what a layer with all its experts on the device of `x` takes, and why."""
+    choice, reason = choose_kernels(
+        config, shape_of(config, config.num_experts, config.expert_width, x.dtype), x.device
+    )
+    return summary(choice), reason
 
 
-@constant
-def _interpreting() -> bool:
+def expert_backend(config: MoEConfig, x: Tensor) -> str:
+    return choose_experts(config, x)[0]
+
+
+def summary(choice: dict[str, str]) -> str:
+    """Such as "triton", or "triton and grouped_mm"."""
+    return " and ".join(dict.fromkeys(name if name in LIBRARY else "triton" for name in choice.values()))
+
+
+@functools.cache
+def measurement(shape: Shape, device: torch.device) -> table.Entry | None:
+    """The table's entry, read once. Nodes may hold different tables, so the first rank to ask answers for all."""
+    entry = table.lookup(shape, device)
+    agreed = json.loads(first_answer(f"table {device.type} {shape}", json.dumps(entry and dataclasses.asdict(entry))))
+    return agreed and table.Entry(**agreed)
+
+
+def _request(options: MoEConfig) -> _Request:
+    return _Request(options.experts, options.triton, tuple([getattr(options.kernels, name) for name in PRODUCTS]))
+
+
+def _choose(request: _Request, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:
+    defaults, reason = _defaults(request, shape, device)
+    named = {product: name for product, name in zip(PRODUCTS, request.named, strict=True) if name != "auto"}
+    for product, name in named.items():
+        if name not in LIBRARY and name not in triton_candidates(product):
+            known = *LIBRARY, *triton_candidates(product)
+            raise ConfigError(f"kernels.{product}={name!r} is unknown. {nearest(name, known)}")
+    for product, name in (defaults | named).items():
+        if obstacle := _obstacle(name, shape, device):
+            key = f"kernels.{product}" if product in named else "experts"
+            raise ConfigError(
+                f"{key}={named.get(product, request.experts)} cannot run, since {obstacle}; set {key}=auto."
+            )
+    return defaults | named, "the options name the kernels" if len(named) == len(PRODUCTS) else reason
+
+
+def _defaults(request: _Request, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:
+    """The candidates for the products that the options do not name."""
+    if request.experts in LIBRARY:
+        return dict.fromkeys(PRODUCTS, request.experts), "it was asked for"
+    entry = measurement(shape, device) if "auto" in request.named else None
+    if request.experts == "triton":
+        tuned = entry.choice if entry else dict.fromkeys(PRODUCTS, "triton")
+        return {product: "triton" if name in LIBRARY else name for product, name in tuned.items()}, "it was asked for"
+    library = _library(shape, device)
+    if entry:
+        choice = {key: name if request.triton or name in LIBRARY else library for key, name in entry.choice.items()}
+        return choice, "the tuner measured these kernels on this kind of device and this shape"
+    reason = against_triton(device, getattr(torch, shape.dtype)) or (None if request.triton else "triton=false")
+    if reason is None:
+        slow = "" if grouped_mm_is_fast(shape, device) else ", and PyTorch has no fast grouped product for them"
+        reason = f"our Triton kernels have not been timed on this GPU and shape{slow}; {HOW_TO_MEASURE}"
+    return dict.fromkeys(PRODUCTS, library), reason
+
+
+def _library(shape: Shape, device: torch.device) -> str:
+    recent_gpu = against_triton(device, getattr(torch, shape.dtype)) is None
+    return "grouped_mm" if recent_gpu and against_grouped_mm(shape, device) is None else "torch"
+
+
+def _obstacle(candidate: str, shape: Shape, device: torch.device) -> str | None:
+    if candidate in LIBRARY:
+        return against_grouped_mm(shape, device) if candidate == "grouped_mm" else None
+    return _against_triton_by_name(device, getattr(torch, shape.dtype))
+
+
+def _against_triton_by_name(device: torch.device, dtype: torch.dtype) -> str | None:
     import triton
 
-    return triton.knobs.runtime.interpret
+    if triton.knobs.runtime.interpret:
+        return "the model is in float64" if dtype == torch.float64 else None
+    return against_triton(device, dtype)
+
+
+def _once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs `function` once for equal arguments, out of sight of autograd, autocast, checkpointing and the compiler."""
+
+    @functools.cache
+    def cached(*arguments: Any) -> Any:
+        with torch.no_grad(), torch.autocast("cuda", enabled=False), without_dispatch_modes():
+            return function(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        return cached(*arguments)
+
+    vars(call)["cache_clear"] = cached.cache_clear
+    return constant(call)
+
+
+@_once
+def _row_backend(by_name: bool, device: torch.device, dtype: torch.dtype, hidden: int, experts: int, top_k: int) -> str:
+    if obstacle := (_against_triton_by_name if by_name else against_triton)(device, dtype):
+        if by_name:
+            raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
+        return "torch"
+    case = hidden, experts, Rule(top_k, normalize=top_k > 1, mass=True, z=True), dtype
+    finding = _checks_kernels(device) and _shared_finding(f"rows {case}", twins.check_rows(*case, device))
+    if finding and by_name:
+        raise ConfigError(f"experts=triton cannot run, since {finding}; set experts=auto.")
+    if finding:
+        logger.warning(f"Routing and moving rows take torch in place of Triton, since {finding}.")
+    return "torch" if finding else "triton"
+
+
+@_once
+def _checked_names(
+    experts: str, triton: bool, named: tuple[str, ...], rows: Backend, device: torch.device, per_row: int, *key: Any
+) -> str:
+    request, shape = _Request(experts, triton, named), Shape(*key)
+    choice, reason = _choose(request, shape, device)
+    for product, asked in zip(PRODUCTS, named, strict=True):
+        for fallback in (_library(shape, device), "torch") if _checks_kernels(device) else ():
+            if choice[product] == "torch":
+                break
+            case = product, choice[product], shape, per_row, rows
+            if not (finding := _shared_finding(f"product {case}", twins.check_product(*case, device))):
+                break
+            if asked != "auto" or experts in ("triton", *LIBRARY):
+                option, value = ("experts", experts) if asked == "auto" else (f"kernels.{product}", asked)
+                raise ConfigError(f"{option}={value} cannot run, since {finding}; set {option}=auto.")
+            if fallback != choice[product]:
+                logger.warning(f"{product} takes {fallback}, since {finding}.")
+            choice[product] = fallback
+    if experts == "auto":
+        log_once(f"experts=auto takes {summary(choice)}: {reason}.")
+    return " ".join(choice.values())
+
+
+def _checks_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _shared_finding(question: str, finding: str | None) -> str | None:
+    """A failure on the first rank counts for all. One on a later rank cannot undo what the others already run."""
+    return first_answer(question, finding or "passed").removeprefix("passed") or finding

@@ -1,35 +1,54 @@
 """The routed experts, stacked, and the shared expert."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_plugin.backend import expert_backend
-from moe_plugin.config import Activation, MoEConfig
+from moe_plugin.backend import kernels_for, row_backend, shape_of
+from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
-from moe_plugin_kernels import activated_experts, swiglu_down, swiglu_experts
+from moe_plugin_kernels import routed_experts, shared_down
+from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
 from moe_plugin_kernels.tracing import Handle
 
 
-def _gated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def activate(hidden: Tensor) -> Tensor:
-        gate, up = hidden.chunk(2, -1)
-        return function(gate) * up
+def compute_experts(
+    options: MoEConfig,
+    work: Work,
+    w1: Weights,
+    w2: Weights,
+    *,
+    main_grad: bool | Sequence[bool] = False,
+    owner: Handle | None = None,
+    addend: Tensor | None = None,
+) -> Tensor:
+    """Each row's weighted sum over its routes, `[S,H]`, on the kernels that `options` call for.
 
-    return activate
-
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "swiglu": _gated(F.silu),
-    "geglu": _gated(F.gelu),
-    "reglu": _gated(F.relu),
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "relu": F.relu,
-    "squared_relu": lambda hidden: F.relu(hidden).square(),
-}
+    The other arguments are those of `routed_experts`.
+    """
+    x, first, second = work.x, pieces_of(w1), pieces_of(w2)
+    flags = [main_grad] * len(first) if isinstance(main_grad, bool) else main_grad
+    count, width = sum([experts_in(piece) for piece in second]), second[0].shape[-1]
+    shape = shape_of(options, count, width, x.dtype, "stack" if len(first) == 1 else "separate", any(flags))
+    kernels = kernels_for(options, shape, work.weights.shape[-1], x)
+    if any(piece.dtype != x.dtype for piece in first + second):  # In autocast. A copy has no `main_grad`.
+        flags = [flag and piece.dtype == x.dtype for flag, piece in zip(flags, first, strict=True)]
+        first, second = ([piece.to(x.dtype) for piece in pieces] for pieces in (first, second))
+    with torch.autocast(x.device.type, enabled=False):
+        return routed_experts(
+            x,
+            work.weights,
+            first,
+            second,
+            work.slots,
+            kernels=kernels,
+            activation=shape.activation,
+            main_grad=flags,
+            owner=owner,
+            addend=addend,
+        )
 
 
 class Experts(nn.Module):
@@ -52,15 +71,7 @@ class Experts(nn.Module):
 
     def forward(self, work: Work, main_grad: bool = False) -> Tensor:
         """Each row's weighted sum over its routes, `[S,H]`. With `main_grad`, Megatron's buffers take dW."""
-        x, activation = work.x, self.options.activation
-        w1, w2 = self.w1.to(x.dtype), self.w2.to(x.dtype)  # These are the parameters themselves, except in autocast.
-        backend = expert_backend(self.options, x)
-        with torch.autocast(x.device.type, enabled=False):
-            if activation != "swiglu":
-                return activated_experts(x, work.weights, w1, w2, work.slots, activation=ACTIVATIONS[activation])
-            return swiglu_experts(
-                x, work.weights, w1, w2, work.slots, backend=backend, main_grad=main_grad, owner=self.handle
-            )
+        return compute_experts(self.options, work, self.w1, self.w2, main_grad=main_grad, owner=self.handle)
 
 
 class SharedExpert(nn.Module):
@@ -76,8 +87,6 @@ class SharedExpert(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         pre = F.linear(x, self.w1)
-        if self.options.activation == "swiglu":
-            y = swiglu_down(pre, self.w2.to(pre.dtype), backend=expert_backend(self.options, pre))
-        else:
-            y = F.linear(ACTIVATIONS[self.options.activation](pre), self.w2)
+        backend = "torch" if self.options.experts == "torch" else row_backend(self.options, pre)
+        y = shared_down(pre, self.w2.to(pre.dtype), activation=self.options.activation, backend=backend)
         return y if self.gate is None else y * F.linear(x, self.gate).sigmoid()

@@ -5,22 +5,28 @@ I expert width. Importing this package does not import Triton.
 """
 
 from .activated import activated_experts
+from .activation import Activation
 from .backend import Backend
+from .candidates import Kernels
+from .experts import routed_experts, swiglu_experts
 from .peers import Peers, pull_rows
 from .rows import gather_rows, sum_rows
-from .shared import swiglu_down
+from .shared import shared_down, swiglu_down
 from .slots import SlotOrder
 from .sorting import count_slots, sort_slots
-from .swiglu import swiglu_experts
 
 __all__ = [
+    "Activation",
     "Backend",
+    "Kernels",
     "Peers",
     "SlotOrder",
     "activated_experts",
     "count_slots",
     "gather_rows",
     "pull_rows",
+    "routed_experts",
+    "shared_down",
     "sort_slots",
     "sum_rows",
     "swiglu_down",

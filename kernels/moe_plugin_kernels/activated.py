@@ -1,4 +1,4 @@
-"""Experts with any activation, in plain torch under ordinary autograd."""
+"""Experts with any function as their activation, in plain torch under ordinary autograd, to any order."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .matrices import Matrices, Weights, pieces_of
 from .operands import check_operands
 from .rows import gather_rows, sum_rows
 from .slots import SlotOrder
 
 
 def activated_experts(
-    x: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, slots: SlotOrder, *, activation: Callable[[Tensor], Tensor]
+    x: Tensor, weights: Tensor, w1: Weights, w2: Weights, slots: SlotOrder, *, activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """As `swiglu_experts`, for an `activation` that maps [rows, w1.shape[1]] to [rows, I], gated or not."""
-    check_operands(x, weights, w1, w2, slots, swiglu=False)
+    """As `routed_experts`, for an `activation` that maps [rows, height of w1] to [rows, I], gated or not."""
+    check_operands(x, weights, pieces_of(w1), pieces_of(w2), slots, halves=None)
     sizes = slots.offsets.diff().tolist()
     # Without spare rows, nothing undefined can reach the activation or its gradient.
     used = SlotOrder(slots.order[: sum(sizes)], slots.position, slots.offsets)
@@ -24,6 +25,7 @@ def activated_experts(
     return sum_rows(_grouped_linear(hidden, w2, sizes), used, backend="torch")
 
 
-def _grouped_linear(rows: Tensor, w: Tensor, sizes: list[int]) -> Tensor:
+def _grouped_linear(rows: Tensor, w: Weights, sizes: list[int]) -> Tensor:
     # The backward of unbind stacks the experts' gradients once; indexing would build a full-size one for each.
-    return torch.cat([F.linear(group, matrix) for group, matrix in zip(rows.split(sizes), w.unbind(), strict=True)])
+    pairs = zip(rows.split(sizes), Matrices(pieces_of(w)).unbind(), strict=True)
+    return torch.cat([F.linear(group, matrix) for group, matrix in pairs])

@@ -1,17 +1,22 @@
 """Both backends' operations as `torch.library` operators, which take flat arguments and have no autograd of their own.
 
-`slots` are a `SlotOrder`'s tensors. Operands may have any strides, and results are contiguous.
+`slots` are a `SlotOrder`'s tensors, and for a Triton product the schedule after them. Operands may have any strides,
+and results are contiguous.
 """
 
+import itertools
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from .activation import Activation
 from .backend import Backend, operations
 from .main_grad import main_grad_of, mark_accumulated
+from .matrices import Matrices, pieces_of
+from .products import Products
 from .rule import Rule
-from .slots import SlotOrder
+from .slots import SlotOrder, schedule_shape
 from .tracing import Handle, operator
 
 
@@ -21,6 +26,10 @@ def _ops(backend: str) -> Any:
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _matrices(pieces: list[Tensor]) -> Matrices:
+    return Matrices([piece.contiguous() for piece in pieces])
 
 
 def _routed(logits: Tensor, bias: Any, padding: Any, forced: Any, top_k: int, *_: Any) -> tuple[Tensor, ...]:
@@ -100,72 +109,126 @@ def sum_rows(rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
     return _ops(backend).sum_rows(rows.contiguous(), SlotOrder(*slots))
 
 
-def _activated(x: Tensor, weights: Any, w1: Tensor, slots: list[Tensor], keep: bool, _: str) -> tuple[Tensor, Tensor]:
-    rows = slots[0].shape[0]
-    return x.new_empty(rows if keep else 0, w1.shape[1]), x.new_empty(rows, w1.shape[1] // 2)
+@operator(lambda slots: slots[2].new_empty(schedule_shape(slots[0].shape[0], slots[2].shape[0] - 1)))
+def schedule_tiles(slots: list[Tensor]) -> Tensor:
+    return _ops("triton").schedule_tiles(SlotOrder(*slots))
+
+
+def _activated(x: Tensor, weights: Any, w1: list[Tensor], slots: list[Tensor], kind: str, keep: bool, *_: Any) -> Any:
+    rows, height = slots[0].shape[0], w1[0].shape[-2]
+    return x.new_empty(rows if keep else 0, height), x.new_empty(rows, height // Activation.parse(kind).halves)
 
 
 @operator(_activated)
 def gate_up(
-    x: Tensor, weights: Tensor, w1: Tensor, slots: list[Tensor], keep: bool, backend: str
+    x: Tensor,
+    weights: Tensor,
+    w1: list[Tensor],
+    slots: list[Tensor],
+    activation: str,
+    keep: bool,
+    candidate: str,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Without `keep`, the pre-activations have no rows."""
-    pre, hidden = _ops(backend).gate_up(*_dense(x, weights, w1), SlotOrder(*slots), keep=keep)
-    return x.new_empty(0, w1.shape[1]) if pre is None else pre, hidden
+    product = Products(slots, candidate, _ops(backend))
+    pre, hidden = product.gate_up(
+        x.contiguous(), weights.contiguous(), _matrices(w1), Activation.parse(activation), keep
+    )
+    return x.new_empty(0, w1[0].shape[-2]) if pre is None else pre, hidden
 
 
-@operator(lambda rows, w, slots, transpose, _: rows.new_empty(slots[1].shape[0], w.shape[1 if transpose else 2]))
-def project(rows: Tensor, w: Tensor, slots: list[Tensor], transpose: bool, backend: str) -> Tensor:
-    return _ops(backend).project(*_dense(rows, w), SlotOrder(*slots), transpose=transpose)
+def _projected(rows: Tensor, w: list[Tensor], addend: Any, slots: list[Tensor], transpose: bool, *_: Any) -> Tensor:
+    return rows.new_empty(slots[1].shape[0], w[0].shape[-2 if transpose else -1])
 
 
-def _carried_back(grad_rows: Any, pre: Tensor, weights: Tensor, w2: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], w2.shape[2]), weights.new_empty(weights.shape)
+@operator(_projected)
+def project(
+    rows: Tensor,
+    w: list[Tensor],
+    addend: Tensor | None,
+    slots: list[Tensor],
+    transpose: bool,
+    candidate: str,
+    backend: str,
+) -> Tensor:
+    product = Products(slots, candidate, _ops(backend))
+    return product.project(rows.contiguous(), _matrices(w), transpose, *_dense(addend))
+
+
+def _carried_back(grad_rows: Any, pre: Tensor, weights: Tensor, w2: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], w2[0].shape[-1]), weights.new_empty(weights.shape)
 
 
 @operator(_carried_back)
 def down_backward(
-    grad_rows: Tensor, pre: Tensor, weights: Tensor, w2: Tensor, slots: list[Tensor], backend: str
+    grad_rows: Tensor,
+    pre: Tensor,
+    weights: Tensor,
+    w2: list[Tensor],
+    slots: list[Tensor],
+    activation: str,
+    candidate: str,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _ops(backend).down_backward(*_dense(grad_rows, pre, weights, w2), SlotOrder(*slots))
+    operands = grad_rows.contiguous(), pre.contiguous(), weights.contiguous(), _matrices(w2)
+    return Products(slots, candidate, _ops(backend)).down_backward(*operands, Activation.parse(activation))
 
 
-def _weight_shaped(grad: Tensor, rows: Tensor, slots: list[Tensor], *_: Any) -> Tensor:
-    return grad.new_empty(slots[2].shape[0] - 1, grad.shape[1], rows.shape[1])
+@operator(lambda grad, rows, slots, first, count, *_: grad.new_empty(count, grad.shape[1], rows.shape[1]))
+def weight_grad(
+    grad: Tensor, rows: Tensor, slots: list[Tensor], first: int, count: int, candidate: str, backend: str
+) -> Tensor:
+    """The gradients of `count` experts, from `first` on."""
+    return Products(slots, candidate, _ops(backend)).weight_grad(grad.contiguous(), rows.contiguous(), first, count)
 
 
-@operator(_weight_shaped)
-def weight_grad(grad: Tensor, rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    out = _weight_shaped(grad, rows, slots)
-    _ops(backend).weight_grad(*_dense(grad, rows), SlotOrder(*slots), out, accumulate=False)
-    return out
-
-
-def accumulate(weight: Tensor, grad: Tensor, rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    """Add the weight gradient to `weight.main_grad`, and return the placeholder that autograd is to get."""
-    _ops(backend).weight_grad(*_dense(grad, rows), SlotOrder(*slots), main_grad_of(weight), accumulate=True)
-    return mark_accumulated(weight)
+def accumulate(
+    pieces: list[Tensor], grad: Tensor, rows: Tensor, slots: list[Tensor], first: int, candidate: str, backend: str
+) -> list[Tensor]:
+    """Add the gradients of experts from `first` on to each piece's `main_grad`, and return autograd's placeholders."""
+    product = Products(slots, candidate, _ops(backend))
+    for _, alike in itertools.groupby(map(main_grad_of, pieces), lambda buffer: buffer.dtype):
+        buffers = Matrices(list(alike))
+        product.add_weight_grad(grad.contiguous(), rows.contiguous(), first, buffers)
+        first += buffers.count
+    return [mark_accumulated(piece) for piece in pieces]
 
 
 @operator(lambda key, *_: torch.empty_like(key), stateful=True)
-def add_to_main_grad(key: Tensor, name: str, grad: Tensor, rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    """`accumulate` for the weight `name` of a `Handle`'s owner. Returns `key` again, for the next operator to use.
+def add_to_main_grad(
+    key: Tensor,
+    name: str,
+    start: int,
+    stop: int,
+    grad: Tensor,
+    rows: Tensor,
+    slots: list[Tensor],
+    first: int,
+    candidate: str,
+    backend: str,
+) -> Tensor:
+    """`accumulate` for pieces `start:stop` of the weight `name` of a `Handle`'s owner. Returns `key` again, to chain.
 
     Were the buffer a declared argument, the compiler would be free to copy it, and would refuse a second microbatch
     in flight. A graph cannot return a sparse gradient either, so the placeholder is set directly.
     """
-    weight = getattr(Handle.owner(key), name)
-    placeholder = accumulate(weight, grad, rows, slots, backend)
-    if weight.grad is None:
-        weight.grad = placeholder
+    pieces = pieces_of(getattr(Handle.owner(key), name))[start:stop]
+    for piece, placeholder in zip(
+        pieces, accumulate(pieces, grad, rows, slots, first, candidate, backend), strict=True
+    ):
+        if piece.grad is None:
+            piece.grad = placeholder
     return key.clone()
 
 
-@operator(lambda pre, _: pre.new_empty(pre.shape[0], pre.shape[1] // 2))
-def activate(pre: Tensor, backend: str) -> Tensor:
-    return _ops(backend).activate(pre.contiguous())
+@operator(lambda pre, kind, _: pre.new_empty(pre.shape[0], pre.shape[1] // Activation.parse(kind).halves))
+def activate(pre: Tensor, activation: str, backend: str) -> Tensor:
+    return _ops(backend).activate(pre.contiguous(), Activation.parse(activation))
 
 
-@operator(lambda grad, pre, _: (pre.new_empty(pre.shape), pre.new_empty(grad.shape)))
-def activate_backward(grad: Tensor, pre: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    return _ops(backend).activate_backward(*_dense(grad, pre))
+@operator(lambda grad, pre, *_: (pre.new_empty(pre.shape), pre.new_empty(grad.shape)))
+def activate_backward(grad: Tensor, pre: Tensor, activation: str, backend: str) -> tuple[Tensor, Tensor]:
+    """The gradient of `pre`, and the activations rebuilt."""
+    hidden = pre.new_empty(grad.shape)
+    return _ops(backend).activate_backward(*_dense(grad, pre), Activation.parse(activation), hidden)[0], hidden

@@ -3,25 +3,36 @@
 import torch
 from torch import Tensor
 
+from .matrices import experts_in
 from .slots import SlotOrder
 
 
-def check_operands(x: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, slots: SlotOrder, *, swiglu: bool) -> None:
-    if w1.dim() != 3 or w2.dim() != 3 or 0 in w2.shape:
-        raise ValueError(f"w1 and w2 must be 3-D and not empty, not {tuple(w1.shape)} and {tuple(w2.shape)}")
-    experts, hidden, width = w2.shape
-    for name, value, shape in (
-        ("x", x, (slots.position.shape[0], hidden)),
-        ("weights", weights, tuple(slots.position.shape)),
-        ("w1", w1, (experts, 2 * width if swiglu else w1.shape[1], hidden)),
-        ("slots.offsets", slots.offsets, (experts + 1,)),
-    ):
+def check_operands(
+    x: Tensor, weights: Tensor, w1: list[Tensor], w2: list[Tensor], slots: SlotOrder, *, halves: int | None
+) -> None:
+    """A matrix of `w1` has `halves` rows for each column of `w2`, or any number if that is None."""
+    if not w2 or len(w1) != len(w2):
+        raise ValueError(f"w1 and w2 must come in the same pieces, not in {len(w1)} and {len(w2)}")
+    if w1[0].dim() not in (2, 3) or w2[0].dim() not in (2, 3):
+        raise ValueError(f"w1 and w2 must be 2-D or 3-D, not {tuple(w1[0].shape)} and {tuple(w2[0].shape)}")
+    (hidden, width), device = w2[0].shape[-2:], w2[0].device
+    height = w1[0].shape[-2] if halves is None else halves * width
+    expected = [("x", x, (slots.position.shape[0], hidden)), ("weights", weights, tuple(slots.position.shape))]
+    for first, second in zip(w1, w2, strict=True):
+        stack = second.shape[:1] if second.dim() == 3 else ()
+        expected += [("w2", second, (*stack, hidden, width)), ("w1", first, (*stack, height, hidden))]
+        if second.numel() == 0:
+            raise ValueError(f"w2 must not be empty, and has a piece of shape {tuple(second.shape)}")
+        if not (x.is_floating_point() and x.dtype == first.dtype == second.dtype):
+            raise TypeError(
+                f"x, w1 and w2 must share a floating dtype, not {x.dtype}, {first.dtype} and {second.dtype}"
+            )
+    expected.append(("slots.offsets", slots.offsets, (sum(experts_in(piece) for piece in w2) + 1,)))
+    for name, value, shape in expected:
         if value.shape != shape:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, but w2 and the slots call for {shape}")
-        if value.device != w2.device:
-            raise ValueError(f"{name} is on {value.device}, but w2 is on {w2.device}")
-    if not (x.is_floating_point() and x.dtype == w1.dtype == w2.dtype):
-        raise TypeError(f"x, w1 and w2 must share a floating dtype, not {x.dtype}, {w1.dtype} and {w2.dtype}")
+        if value.device != device:
+            raise ValueError(f"{name} is on {value.device}, but w2 is on {device}")
     wide = torch.promote_types(x.dtype, torch.float32)
     if weights.dtype != wide:
         raise TypeError(f"weights must be {wide} when x is {x.dtype}, not {weights.dtype}")

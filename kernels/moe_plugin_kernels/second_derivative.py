@@ -1,6 +1,6 @@
 """Makes a second derivative through a hand-written backward an error, where it would otherwise be silently wrong."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,3 +32,15 @@ class _Refuse(torch.autograd.Function):
             "The MoE layer has no second derivative, which vhp, jvp and gradient penalties need; use finite "
             "differences, or build the layer from moe_plugin.route and plain PyTorch experts."
         )
+
+
+def differentiable_gradients(
+    plain: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+) -> list[Tensor | None]:
+    """The alternative to refusing: repeat the forward as `plain(*inputs)`, and let autograd differentiate that."""
+    # One input may derive from another, as route weights do from x. Aliases keep each gradient a partial one.
+    aliases = [value.view_as(value) for value in inputs]
+    wanted = [alias for alias in aliases if alias.requires_grad]
+    with torch.autocast(grad.device.type, enabled=False):
+        grads = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=True) if wanted else ())
+    return [next(grads) if alias.requires_grad else None for alias in aliases]

@@ -25,5 +25,19 @@ class SlotOrder:
                 )
 
     @property
+    def experts(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
     def tensors(self) -> list[Tensor]:
         return [self.order, self.position, self.offsets]
+
+
+def most_tiles(rows: int, experts: int, height: int) -> int:
+    """A bound, for any routing, on the tiles of `height` rows that cover each expert's rows."""
+    return (rows + torch.sym_min(experts, rows) * (height - 1)) // height
+
+
+def schedule_shape(rows: int, experts: int) -> tuple[int, int]:
+    """Room for the Triton products' schedule, which `triton_ops/schedule.py` describes."""
+    return 1 + 3 * most_tiles(rows, experts, 64) + experts, 3

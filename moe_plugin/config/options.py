@@ -11,6 +11,7 @@ from moe_plugin import registry
 from moe_plugin.config.fields import Options
 from moe_plugin.config.merge import Scales
 from moe_plugin.config.schedules import Schedule, check_schedule, ever_positive
+from moe_plugin.errors import ConfigError
 
 Score = Literal["softmax", "topk_softmax", "sigmoid"]
 Scope = Literal["instance", "local", "microbatch", "synchronized", "online_global", "exact_global"]
@@ -83,6 +84,22 @@ class Capacity(Options):
 
 
 @dataclass(frozen=True)
+class KernelChoice(Options):
+    """A candidate's name for each matrix product of the routed experts. `auto` leaves it to `experts`."""
+
+    gate_up: str = "auto"
+    down: str = "auto"
+    down_backward: str = "auto"
+    w2_grad: str = "auto"
+    w1_grad: str = "auto"
+    x_grad: str = "auto"
+
+    @property
+    def named(self) -> dict[str, str]:
+        return {product: name for product, name in vars(self).items() if name != "auto"}
+
+
+@dataclass(frozen=True)
 class MoEConfig(Options):
     """One MoE layer. `merge`, `balance`, `bias` and `capacity` also accept plain mappings."""
 
@@ -104,7 +121,9 @@ class MoEConfig(Options):
     bias: Bias = field(default_factory=Bias)
     capacity: Capacity = field(default_factory=Capacity)
     dispatcher: str = "auto"
-    experts: Literal["auto", "triton", "torch", "transformer_engine", "megatron"] = "auto"
+    experts: Literal["auto", "triton", "grouped_mm", "torch", "transformer_engine", "megatron"] = "auto"
+    kernels: KernelChoice = field(default=KernelChoice())
+    triton: bool = True  # False turns off every Triton kernel, the router's and the sort's too.
 
     def check(self) -> None:
         self.require_range("hidden_size", 1, MAX_WIDTH)
@@ -122,11 +141,15 @@ class MoEConfig(Options):
             dispatcher != "megatron" or self.capacity.policy == "dropless",
             f"cannot carry capacity.policy={self.capacity.policy}; choose another dispatcher, or the dropless policy.",
         )
-        self.require(
-            "experts",
-            self.experts != "triton" or self.activation == "swiglu",
-            f"has kernels for swiglu only, not activation={self.activation}; set experts=auto.",
-        )
+        self._check_kernels()
+
+    def _check_kernels(self) -> None:
+        self.require("experts", self.triton or self.experts != "triton", "contradicts triton=false; set experts=auto.")
+        for product, name in self.kernels.named.items():
+            if self.experts in ("megatron", "transformer_engine"):
+                raise ConfigError(f"kernels.{product}={name} has no effect on experts={self.experts}; set it to auto.")
+            if name.startswith("triton") and not self.triton:
+                raise ConfigError(f"kernels.{product}={name} contradicts triton=false; set it to auto.")
 
     def _check_selection(self) -> None:
         self.require_range("num_experts", 1, MAX_EXPERTS)

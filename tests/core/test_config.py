@@ -43,7 +43,7 @@ from tests.core.reference import SHAPE
         ({"capacity": {"policy": "ranks"}}, "capacity.policy='ranks'", "rank?"),
         ({"dispatcher": "all2all"}, "dispatcher='all2all'", "alltoall?"),
         ({"dispatcher": "megatron", "capacity": {"policy": "rank"}}, "dispatcher='megatron'", "dropless"),
-        ({"experts": "triton", "activation": "gelu"}, "experts='triton'", "experts=auto"),
+        ({"experts": "triton", "triton": False}, "experts='triton'", "experts=auto"),
     ],
 )
 def test_an_error_is_one_line_with_the_key_the_value_and_the_fix(values, start, fix):

@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from moe_plugin_kernels.candidates import LIBRARY, Kernels
 from moe_plugin_kernels.triton_ops import launch
 from tests.kernels.oracle import DEVICE
 
@@ -58,11 +59,11 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "portable", "hopper"])
+@pytest.fixture(params=["torch", "grouped_mm", "portable", "hopper"])
 def path(request, monkeypatch):
-    """The backend to pass: torch, Triton with pointers and small tiles, or Triton with TMA and Hopper's tiles."""
-    if request.param == "torch":
-        return "torch"
+    """The kernels to pass: a library's, Triton's with pointers and small tiles, or with TMA and Hopper's tiles."""
+    if request.param in LIBRARY:
+        return Kernels.all(request.param, "torch" if request.param == "torch" else "triton")
     hopper = request.param == "hopper"
     if hopper and request.node.callspec.params.get("dtype") == torch.float32:
         pytest.skip("fp32 has one tiling for all GPUs")
@@ -70,4 +71,4 @@ def path(request, monkeypatch):
         pytest.skip("needs a Hopper GPU, or the interpreter")
     hardware = dataclasses.replace(launch.hardware(DEVICE), hopper=hopper)
     monkeypatch.setattr(launch, "hardware", lambda device: hardware)
-    return "triton"
+    return Kernels.all("triton", "triton")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_plugin_kernels.triton_ops.launch import HOPPER
+from moe_plugin_kernels.triton_ops.tilings import HOPPER
 
 ROUTER = {"route", "add_partials", "route_backward", "count_slots", "scan_counts", "place_slots"}
 MOVERS = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused", "activate"}

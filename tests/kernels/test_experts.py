@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin_kernels import activated_experts, sort_slots, swiglu_down, swiglu_experts
-from moe_plugin_kernels.backend import operations
+from moe_plugin_kernels import Kernels, activated_experts, routed_experts, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels.products import Products
 from tests.compare import assert_close
 from tests.kernels.oracle import (
     AWKWARD,
@@ -24,13 +24,14 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 
 
 def slots_of(problem, rows=None):
-    slots = sort_slots(problem.experts, len(problem.w1), rows)
+    slots = sort_slots(problem.experts, len(problem.w2), rows)
     slots.order[slots.offsets[-1] :] = 2**31 - 1  # following a spare entry would fault
     return slots
 
 
-def check(problem, backend, rows=None):
-    out = swiglu_experts(*problem.operands, slots_of(problem, rows), backend=backend)
+def check(problem, kernels, rows=None):
+    kernels = Kernels.all(kernels, kernels) if isinstance(kernels, str) else kernels
+    out = routed_experts(*problem.operands, slots_of(problem, rows), kernels=kernels)
     assert_solves(problem, out, torch.autograd.grad(out, problem.operands, problem.upstream))
 
 
@@ -73,7 +74,7 @@ def test_no_used_slot_gives_zeros(path, count, rows, per_row):
         for shape, dtype in zip(shapes, (FP16, FP32, FP16, FP16), strict=True)
     ]
     slots = sort_slots(torch.full((count, per_row), -1, device=DEVICE), 2, rows)
-    out = swiglu_experts(*operands, slots, backend=path)
+    out = routed_experts(*operands, slots, kernels=path)
     grads = torch.autograd.grad(out, operands, torch.full_like(out, torch.nan))
     for result, like in zip((out, *grads), (operands[0], *operands), strict=True):
         assert torch.equal(result, torch.zeros_like(like))
@@ -101,7 +102,7 @@ def test_only_needed_gradients_are_computed(monkeypatch, wanted):
     problem = make_problem(SPARSE, 2, 16, 8, FP32)
     operands = [t.detach().requires_grad_(i == wanted) for i, t in enumerate(problem.operands)]
     out = swiglu_experts(*operands, slots_of(problem), backend="torch")
-    ops, calls = operations("torch"), []
+    ops, calls = Products, []
     for name in ("project", "weight_grad"):
         op = getattr(ops, name)
         monkeypatch.setattr(ops, name, lambda *a, op=op, **k: calls.append(op.__name__) or op(*a, **k))
@@ -112,19 +113,19 @@ def test_only_needed_gradients_are_computed(monkeypatch, wanted):
 
 def test_inference_writes_no_pre_activations_and_gives_the_same_bits(path, monkeypatch):
     problem = make_problem(SPARSE, 2, 16, 8, BF16)
-    ops, results = operations(path), []
+    ops, results = Products, []
     gate_up = ops.gate_up
     monkeypatch.setattr(ops, "gate_up", lambda *a, **k: results.append(gate_up(*a, **k)) or results[-1])
-    training = swiglu_experts(*problem.operands, slots_of(problem), backend=path)
+    training = routed_experts(*problem.operands, slots_of(problem), kernels=path)
     with torch.no_grad():
-        assert torch.equal(swiglu_experts(*problem.operands, slots_of(problem), backend=path), training)
+        assert torch.equal(routed_experts(*problem.operands, slots_of(problem), kernels=path), training)
     assert [pre is None for pre, _ in results] == [False, True]
 
 
 def test_backward_holds_only_its_inputs_and_the_pre_activations(backend, monkeypatch):
     problem = make_problem(SPARSE, 2, 16, 12, FP32)
     slots, saved, made = slots_of(problem), [], []
-    ops = operations(backend)
+    ops = Products
     gate_up = ops.gate_up
 
     def watched(*arguments, **options):
@@ -138,7 +139,7 @@ def test_backward_holds_only_its_inputs_and_the_pre_activations(backend, monkeyp
     gc.collect()
     assert made[0]() is None
     given = {t.data_ptr() for t in (*problem.operands, slots.order, slots.position, slots.offsets)}
-    assert [t.shape for t in saved if t.data_ptr() not in given] == [(len(slots.order), 24)]
+    assert [t.shape for t in saved if t.data_ptr() not in given and t.is_floating_point()] == [(len(slots.order), 24)]
 
     # A second backward would differ if the first had overwritten anything.
     first, second = (torch.autograd.grad(out, problem.operands, problem.upstream, retain_graph=True) for _ in range(2))
@@ -203,7 +204,7 @@ def test_other_activations_with_no_used_slot():
         ("weights", lambda t: t.half(), "weights must be torch.float32"),
         ("w1", lambda t: t[:, 2:], "w1 has shape"),
         ("w1", lambda t: t.to("meta"), "w1 is on meta"),
-        ("w2", lambda t: t[0], "must be 3-D"),
+        ("w2", lambda t: t[0, 0], "must be 2-D or 3-D"),
     ],
 )
 def test_mismatched_operands_are_refused(field, spoil, message):

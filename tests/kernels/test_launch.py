@@ -10,13 +10,16 @@ import triton.language as tl
 
 from moe_plugin_kernels import sort_slots, torch_ops, triton_ops
 from moe_plugin_kernels.backend import operations
+from moe_plugin_kernels.candidates import OPERATIONS
+from moe_plugin_kernels.slots import most_tiles
 from moe_plugin_kernels.triton_ops import launch
 from moe_plugin_kernels.triton_ops.schedule import schedule_tiles, tile_coordinates
+from moe_plugin_kernels.triton_ops.tilings import choose_tiling
 from tests.kernels.oracle import AWKWARD, DEVICE, SPARSE
 
 
 def test_twins_have_the_same_signatures():
-    assert triton_ops.__all__ == torch_ops.__all__
+    assert set(triton_ops.__all__) - set(torch_ops.__all__) == {*OPERATIONS.values(), "schedule_tiles"}
     for name in torch_ops.__all__:
         assert inspect.signature(getattr(triton_ops, name)) == inspect.signature(getattr(torch_ops, name))
 
@@ -42,9 +45,9 @@ def test_tma_is_chosen_only_for_aligned_operands_on_hopper(monkeypatch):
     flat = torch.zeros(200, dtype=torch.bfloat16)
     aligned, shifted, odd = flat[:128].view(8, 16), flat[4:132].view(8, 16), flat[:96].view(8, 12)
     monkeypatch.setattr(launch, "hardware", lambda device: launch.Hardware(hopper=True, multiprocessors=132))
-    assert [launch.choose_tiling("project", aligned, t).tma for t in (aligned, shifted, odd)] == [True, False, False]
+    assert [choose_tiling("project", "triton", aligned, t).tma for t in (aligned, shifted, odd)] == [True, False, False]
     monkeypatch.setattr(launch, "hardware", lambda device: launch.Hardware(hopper=False, multiprocessors=108))
-    assert not launch.choose_tiling("project", aligned).tma
+    assert not choose_tiling("project", "triton", aligned).tma
 
 
 @pytest.mark.parametrize(
@@ -54,11 +57,13 @@ def test_tma_is_chosen_only_for_aligned_operands_on_hopper(monkeypatch):
 )
 def test_schedule_lists_every_tile_within_its_bound(sizes):
     experts = torch.repeat_interleave(torch.tensor(sizes))[:, None].to(DEVICE)
-    schedule, bound = schedule_tiles(sort_slots(experts, len(sizes)), 64)
-    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    tiles = [[e, first, end - first] for e, (start, end) in enumerate(spans) for first in range(start, end, 64)]
-    assert schedule[0] == len(tiles) <= bound
-    assert schedule[1:].view(-1, 3)[: len(tiles)].tolist() == tiles
+    *lists, by_load = schedule_tiles(sort_slots(experts, len(sizes))).T.tolist()
+    spans = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    for height, (count, *listed) in zip((64, 128), lists, strict=True):
+        tiles = [(e, first, end - first) for e, (start, end) in enumerate(spans) for first in range(start, end, height)]
+        assert count == len(tiles) <= most_tiles(len(experts), len(sizes), height)
+        assert listed[: 3 * count] == list(itertools.chain(*tiles))
+    assert by_load[: len(sizes)] == sorted(range(len(sizes)), key=lambda expert: -sizes[expert])
 
 
 @triton.jit

@@ -22,6 +22,7 @@ def calls(backend):
     logits, x, weights, w1, w2, pre = (strided(*s) for s in ((5, 3), (5, 8), (5, 2), (3, 12, 8), (3, 8, 6), (10, 12)))
     experts = logits.topk(2).indices
     slots, rows, hidden = sort_slots(experts, 3).tensors, strided(10, 8), strided(10, 6)
+    scheduled = [*slots, library.schedule_tiles(slots)]
     rule = Rule(2, "sigmoid", mass=True, z=True)
     arguments = {
         "route": (logits, strided(3), logits[:, 0] > 0, None, *rule),
@@ -30,19 +31,19 @@ def calls(backend):
         "sort_slots": (experts, 3, 10),
         "gather_rows": (x, slots),
         "sum_rows": (rows, slots),
-        "gate_up": (x, weights, w1, slots, True),
-        "project": (hidden, w2, slots, True),
-        "down_backward": (rows, pre, weights, w2, slots),
-        "weight_grad": (rows, hidden, slots),
-        "activate": (pre,),
-        "activate_backward": (hidden, pre),
+        "gate_up": (x, weights, [w1], scheduled, "swiglu", True, backend),
+        "project": (hidden, [w2[0], w2[1:]], x, scheduled, True, backend),
+        "down_backward": (rows, pre, weights, [w2], scheduled, "geglu", backend),
+        "weight_grad": (rows, hidden, scheduled, 1, 2, backend),
+        "activate": (pre, "gelu"),
+        "activate_backward": (hidden, pre, "swiglu"),
     }
     return {name: (*given, backend) for name, given in arguments.items()}
 
 
 def test_every_operator_is_covered():
     registered = {name for name, value in vars(library).items() if hasattr(value, "__wrapped__")}
-    assert registered - {"add_to_main_grad"} == set(calls("torch"))  # That one is tested in a compiled layer.
+    assert registered - {"add_to_main_grad", "schedule_tiles"} == set(calls("torch"))  # Compiled layers test those.
 
 
 def test_schemas_and_fakes(backend):

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin_kernels import sort_slots, swiglu_experts
-from moe_plugin_kernels.backend import operations
+from moe_plugin_kernels import Kernels, library, routed_experts, sort_slots
+from moe_plugin_kernels.matrices import Matrices
+from moe_plugin_kernels.products import Products
 from tests.compare import assert_close
 from tests.kernels.oracle import DEVICE, TOLERANCE, make_problem, solve
 
@@ -27,9 +28,10 @@ def wrap_like_ddp(weight, dtype):
     return buffer, placeholders
 
 
-def run(problem, w1, w2, backend):
+def run(problem, w1, w2, kernels):
     slots = sort_slots(problem.experts, len(w1))
-    return swiglu_experts(problem.x, problem.weights, w1, w2, slots, backend=backend, main_grad=True)
+    kernels = Kernels.all(kernels, kernels) if isinstance(kernels, str) else kernels
+    return routed_experts(problem.x, problem.weights, w1, w2, slots, kernels=kernels, main_grad=True)
 
 
 @pytest.mark.parametrize(("dtype", "main_dtype"), [(BF16, FP32), (BF16, BF16), (FP16, FP32), (FP32, BF16)])
@@ -52,11 +54,14 @@ def test_two_microbatches_accumulate(path, dtype, main_dtype):
 
 
 def test_fp32_main_grad_takes_the_product_unrounded(path):
+    if path.w1_grad == "grouped_mm":
+        pytest.skip("grouped_mm cannot write another dtype than it reads")
     generator = torch.Generator().manual_seed(0)
     grad, rows, before = (torch.randn(s, generator=generator).to(DEVICE) for s in ((70, 24), (70, 16), (1, 24, 16)))
     grad, rows, out = grad.bfloat16(), rows.bfloat16(), before.clone()
     slots = sort_slots(torch.zeros(70, 1, dtype=torch.long, device=DEVICE), 1)
-    operations(path).weight_grad(grad, rows, slots, out, accumulate=True)
+    schedule = library.schedule_tiles(slots.tensors)
+    Products([*slots.tensors, schedule], path.w1_grad, None).add_weight_grad(grad, rows, 0, Matrices([out]))
     assert_close(out, before + grad.double().T @ rows.double(), TOLERANCE[FP32])
 
 

@@ -1,32 +1,24 @@
 """The torch twin of each Triton operation, and the CPU training path.
 
-Operands are contiguous, and nothing here is differentiable. The products read the group sizes on the host.
+Operands are contiguous, and nothing here is differentiable. The products' twins are in `moe_plugin_kernels.products`.
 """
 
 from .activate import activate, activate_backward
-from .down_backward import down_backward
-from .gate_up import gate_up
 from .gather_rows import gather_rows
-from .project import project
 from .pull_rows import pull_rows
 from .route import route
 from .route_backward import route_backward
 from .sort_slots import count_slots, sort_slots
 from .sum_rows import sum_rows
-from .weight_grad import weight_grad
 
 __all__ = [
     "activate",
     "activate_backward",
     "count_slots",
-    "down_backward",
-    "gate_up",
     "gather_rows",
-    "project",
     "pull_rows",
     "route",
     "route_backward",
     "sort_slots",
     "sum_rows",
-    "weight_grad",
 ]

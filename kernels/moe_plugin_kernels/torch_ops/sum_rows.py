@@ -4,16 +4,18 @@ from torch import Tensor
 from ..slots import SlotOrder
 
 
-def sum_rows(rows: Tensor, slots: SlotOrder) -> Tensor:
-    """[R,W] → [S,W]: each row sums its used slots in order, in at least fp32."""
+def sum_rows(rows: Tensor, slots: SlotOrder, addend: Tensor | None = None) -> Tensor:
+    """[R,W] → [S,W]: each row sums its used slots in order, and then its row of `addend`, in at least fp32."""
     if rows.shape[0] == 0 or slots.position.numel() == 0:
-        return rows.new_zeros(slots.position.shape[0], rows.shape[1])
+        return rows.new_zeros(slots.position.shape[0], rows.shape[1]) if addend is None else addend.clone()
     first, *others = slots.position.unbind(1)
     total = _pick(rows, first)
-    if others and rows.is_floating_point():
+    if (others or addend is not None) and rows.is_floating_point():
         total = total.to(torch.promote_types(rows.dtype, torch.float32))
     for position in others:
         total += _pick(rows, position)
+    if addend is not None:
+        total += addend
     return total.to(rows.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The Triton operations. Each has the signature and the contract of its twin in `torch_ops`.
+"""The Triton operations. Each but the products has the signature and the contract of its twin in `torch_ops`.
 
 Widths, J and E are compile-time constants. S, R and the routing never are, so they cause no recompiling, and
 nothing here waits for the device. Kernel arguments annotated `tl.tensor` are pointers, or TMA descriptors under `TMA`.
@@ -12,6 +12,7 @@ from .project import project
 from .pull_rows import pull_rows
 from .route import route
 from .route_backward import route_backward
+from .schedule import schedule_tiles
 from .sort_slots import count_slots, sort_slots
 from .sum_rows import sum_rows
 from .weight_grad import weight_grad
@@ -27,6 +28,7 @@ __all__ = [
     "pull_rows",
     "route",
     "route_backward",
+    "schedule_tiles",
     "sort_slots",
     "sum_rows",
     "weight_grad",

@@ -13,7 +13,8 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import Tiling
+from ..matrices import Matrices
+from .tilings import Tiling
 
 
 def rows_argument(rows: Tensor, tiling: Tiling, height: int, width: int) -> Any:
@@ -21,10 +22,25 @@ def rows_argument(rows: Tensor, tiling: Tiling, height: int, width: int) -> Any:
     return create_ragged_descriptor(rows, [height, width]) if tiling.tma else rows
 
 
-def weights_argument(w: Tensor, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:
-    """`w` as `load_weights` takes it."""
+def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:
+    """`w` as `load_weights` takes it. Each matrix is cut into `stack` matrices of equal height."""
+    base, table, _ = w.located
+    if not tiling.tma:
+        return base
+    height, width = w.height // stack, w.width
     block = [stack, tiling.n // stack, tiling.k] if transpose else [1, tiling.k, tiling.n]
-    return TensorDescriptor.from_tensor(w, block) if tiling.tma else w
+    shape, strides = [w.count * stack, height, width], [height * width, width, 1]
+    if table is None:
+        return TensorDescriptor(base, shape, strides, block)
+    # Two more axes, in steps of 8 · 2^27 and of 8 elements, reach every aligned address after `base`. So one
+    # descriptor serves matrices that lie anywhere, as Triton's ragged descriptor serves every group of rows.
+    return TensorDescriptor(base, [2**20, 2**27, stack, *shape[1:]], [2**30, 8, *strides], [1, 1, *block])
+
+
+@triton.jit
+def locate(table: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    """The elements from the base to an expert's matrix. See `Matrices.located`."""
+    return expert.to(tl.int64) * SIZE if table is None else tl.load(table + expert) * UNIT
 
 
 @triton.jit
@@ -78,6 +94,7 @@ def store_rows(
 def load_weights(
     w: tl.tensor,
     expert: tl.tensor,
+    start: tl.tensor,
     k: tl.tensor,
     column: tl.tensor,
     K: tl.constexpr,
@@ -88,26 +105,28 @@ def load_weights(
     STACK: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """The [BK,BN] block at (k, column) of an expert's matrix; `w` is [E,K,N], or [E·STACK,N,K] with TRANSPOSE.
+    """The [BK,BN] block at (k, column) of an expert's matrix, which is [K,N], or [STACK,N,K] with TRANSPOSE.
 
-    With STACK = 2 the block holds the same BN/2 columns of two matrices side by side, so one dot gives matching
-    gate and up values although the weights are not interleaved.
+    `start` is what `locate` gave. With STACK = 2 the block holds the same BN/2 columns of two matrices side by side,
+    so one dot gives matching gate and up values although the weights are not interleaved.
     """
     if TMA:
-        if TRANSPOSE:
-            block = w.load([expert * STACK, column, k]).reshape(BN, BK).T
+        within = [column, k] if TRANSPOSE else [k, column]
+        if len(w.shape) == 3:
+            block = w.load([expert * STACK, within[0], within[1]])
         else:
-            block = w.load([expert, k, column]).reshape(BK, BN)
+            block = w.load([(start >> 30).to(tl.int32), (start >> 3 & 2**27 - 1).to(tl.int32), 0, within[0], within[1]])
+        block = block.reshape(BN, BK).T if TRANSPOSE else block.reshape(BK, BN)
     else:
         i = k + tl.arange(0, BK)[:, None]
         lane = tl.arange(0, BN)[None, :]
         if TRANSPOSE:
             j = column + lane % (BN // STACK)
-            offset = ((expert.to(tl.int64) * STACK + lane // (BN // STACK)) * N + j) * K + i
+            offset = ((lane // (BN // STACK)).to(tl.int64) * N + j) * K + i
         else:
             j = column + lane
-            offset = (expert.to(tl.int64) * K + i) * N + j
-        block = tl.load(w + offset, (i < K) & (j < N), 0.0)
+            offset = i.to(tl.int64) * N + j
+        block = tl.load(w + start + offset, (i < K) & (j < N), 0.0)
     return block
 
 

@@ -1,42 +1,60 @@
-"""The first product: gathers its rows as it loads them, and applies SwiGLU and the route weight in its epilogue."""
+"""The first product: gathers its rows as it loads them, and applies the activation and the route weight after."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation import Activation
+from ..matrices import Matrices
 from ..slots import SlotOrder
-from .blocks import halve_columns, load_weights, rows_argument, split_columns, store_rows, weights_argument
-from .launch import choose_tiling, on_device_of, persistent_grid
-from .schedule import read_tile, schedule_tiles
+from .activation import forward
+from .blocks import halve_columns, load_weights, locate, rows_argument, split_columns, store_rows, weights_argument
+from .launch import cdiv, launch
+from .schedule import count_tiles, grid_of, read_tile
+from .tilings import choose_tiling
 
 
-def gate_up(x: Tensor, weights: Tensor, w1: Tensor, slots: SlotOrder, *, keep: bool) -> tuple[Tensor | None, Tensor]:
-    """The pre-activations [R,2I], if `keep`, and weight · silu(gate) · up [R,I]. Spare rows are undefined."""
-    rows, width = slots.order.shape[0], w1.shape[1] // 2
-    pre = x.new_empty(rows, 2 * width) if keep else None
+def gate_up(
+    x: Tensor,
+    weights: Tensor,
+    w1: Matrices,
+    slots: SlotOrder,
+    schedule: Tensor,
+    kind: Activation,
+    keep: bool,
+    candidate: str,
+) -> tuple[Tensor | None, Tensor]:
+    """The pre-activations [R,2I] or [R,I], if `keep`, and the weighted activations [R,I]. Spare rows are undefined."""
+    rows, halves = slots.order.shape[0], kind.halves
+    width = w1.height // halves
+    pre = x.new_empty(rows, w1.height) if keep else None
     hidden = x.new_empty(rows, width)
-    tiling = choose_tiling("gate_up", x, w1, hidden)
+    base, table, unit = w1.located
+    tiling = choose_tiling("gate_up", candidate, x, base, hidden, unit=unit)
     if rows == 0 or weights.numel() == 0:
         return pre, hidden
 
-    schedule, bound = schedule_tiles(slots, tiling.m)
-    block = tiling.m, tiling.n // 2 // tiling.parts
-    gate, up = (None, None) if pre is None else (rows_argument(half, tiling, *block) for half in pre.chunk(2, dim=1))
-    with on_device_of(x):
-        _gate_up[persistent_grid(bound * triton.cdiv(width, tiling.n // 2), tiling, x.device)](
-            x,
-            weights,
-            weights_argument(w1.view(-1, width, x.shape[1]), tiling, transpose=True, stack=2),
-            slots.order,
-            schedule,
-            gate,
-            up,
-            rows_argument(hidden, tiling, *block),
-            H=x.shape[1],
-            WIDTH=width,
-            J=weights.shape[1],
-            **tiling.arguments(x.dtype),
-        )
+    block = tiling.m, tiling.n // halves // tiling.parts
+    kept = [None] if pre is None else [rows_argument(half, tiling, *block) for half in pre.chunk(halves, dim=1)]
+    launch(
+        _gate_up,
+        grid_of(slots, tiling, cdiv(width, tiling.n // halves)),
+        x,
+        weights,
+        weights_argument(w1, tiling, transpose=True, stack=halves),
+        table,
+        slots.order,
+        schedule,
+        kept[0],
+        kept[-1] if kind.gated else None,
+        rows_argument(hidden, tiling, *block),
+        H=w1.width,
+        WIDTH=width,
+        J=weights.shape[1],
+        KIND=kind,
+        UNIT=unit,
+        **tiling.arguments(x.dtype),
+    )
     return pre, hidden
 
 
@@ -44,15 +62,18 @@ def gate_up(x: Tensor, weights: Tensor, w1: Tensor, slots: SlotOrder, *, keep: b
 def _gate_up(
     x: tl.tensor,  # [S,H], always a pointer: Hopper's TMA cannot gather
     weights: tl.tensor,  # [S,J]
-    w1: tl.tensor,  # [2E,I,H]
+    w1: tl.tensor,  # [2,I,H] an expert, or [1,I,H] without a gate
+    table: tl.tensor,
     order: tl.tensor,
     schedule: tl.tensor,
-    gate_out: tl.tensor,  # [R,I] with a row stride of 2I, or None
+    gate_out: tl.tensor,  # [R,I] within the pre-activations, or None
     up_out: tl.tensor,  # likewise
     hidden: tl.tensor,  # [R,I]
     H: tl.constexpr,
     WIDTH: tl.constexpr,
     J: tl.constexpr,
+    KIND: tl.constexpr,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -60,12 +81,14 @@ def _gate_up(
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = BN // 2
+    HALVES: tl.constexpr = KIND.halves
+    HALF: tl.constexpr = BN // HALVES
     COLUMN_TILES: tl.constexpr = (WIDTH + HALF - 1) // HALF
-    row_tiles = tl.load(schedule)
+    row_tiles = count_tiles(schedule, BM)
     # Flattening this loop would make the gathered loads synchronous.
     for tile in range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0)):
-        expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES)
+        expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES, BM)
+        start = locate(table, expert, HALVES * WIDTH * H, UNIT)
         # Rows past the group's end repeat its last one, so that the loads need no row mask. They are not stored.
         slot = tl.load(order + first + tl.minimum(tl.arange(0, BM), count - 1))
         weight = tl.load(weights + slot)[:, None]
@@ -75,16 +98,18 @@ def _gate_up(
         for k in range(0, H, BK):
             j = k + tl.arange(0, BK)[None, :]
             left = tl.load(sources + j) if H % BK == 0 else tl.load(sources + j, j < H, 0.0)
-            right = load_weights(w1, expert, k, column_tile * HALF, H, WIDTH, BK, BN, True, 2, TMA)
+            right = load_weights(w1, expert, start, k, column_tile * HALF, H, WIDTH, BK, BN, True, HALVES, TMA)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
         # Activate the rounded values, which are all that backward will see.
-        gates, ups = halve_columns(total.to(x.dtype.element_ty))
+        rounded = total.to(x.dtype.element_ty)
+        gates, ups = halve_columns(rounded) if KIND.gated else (rounded, rounded)
         gates, ups = split_columns(gates, PARTS), split_columns(ups, PARTS)
         for part in tl.static_range(PARTS):
             column = column_tile * HALF + part * (HALF // PARTS)
             if gate_out is not None:
-                store_rows(gate_out, first, count, column, gates[part], WIDTH, 2 * WIDTH, TMA)
-                store_rows(up_out, first, count, column, ups[part], WIDTH, 2 * WIDTH, TMA)
-            gate, up = gates[part].to(tl.float32), ups[part].to(tl.float32)
-            store_rows(hidden, first, count, column, gate * tl.sigmoid(gate) * up * weight, WIDTH, WIDTH, TMA)
+                store_rows(gate_out, first, count, column, gates[part], WIDTH, HALVES * WIDTH, TMA)
+            if up_out is not None:
+                store_rows(up_out, first, count, column, ups[part], WIDTH, HALVES * WIDTH, TMA)
+            value = forward(gates[part].to(tl.float32), ups[part].to(tl.float32), KIND)
+            store_rows(hidden, first, count, column, value * weight, WIDTH, WIDTH, TMA)

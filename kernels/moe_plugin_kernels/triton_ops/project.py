@@ -4,55 +4,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..matrices import Matrices
 from ..slots import SlotOrder
-from .blocks import load_rows, load_weights, rows_argument, split_columns, store_rows, weights_argument
-from .launch import choose_tiling, on_device_of, persistent_grid, row_blocks
-from .schedule import read_tile, schedule_tiles
+from .blocks import load_rows, load_weights, locate, rows_argument, split_columns, store_rows, weights_argument
+from .launch import cdiv, launch, row_blocks
+from .schedule import count_tiles, grid_of, read_tile
 from .sum_rows import sum_rows
+from .tilings import choose_tiling
 
 
-def project(rows: Tensor, w: Tensor, slots: SlotOrder, *, transpose: bool) -> Tensor:
-    """[R,K] → [S,N]: multiply each sorted row by its expert's matrix, and sum the slots of each row.
+def project(
+    rows: Tensor,
+    w: Matrices,
+    slots: SlotOrder,
+    schedule: Tensor,
+    transpose: bool,
+    addend: Tensor | None,
+    candidate: str,
+) -> Tensor:
+    """[R,K] → [S,N]: multiply each sorted row by its expert's matrix, and sum the slots of each row and `addend`.
 
-    `w` is [E,K,N], or [E,N,K] with `transpose`.
+    A matrix is [K,N], or [N,K] with `transpose`.
     """
-    (count, per_row), width = slots.position.shape, w.shape[1 if transpose else 2]
+    (count, per_row), width = slots.position.shape, w.height if transpose else w.width
     if rows.shape[0] == 0 or count * per_row == 0:
-        return rows.new_zeros(count, width)
+        return sum_rows(rows.new_empty(0, width), slots, addend)
 
     # With one slot a row there is nothing to sum, and the epilogue writes each product to its final place.
-    scatter = per_row == 1
+    scatter = per_row == 1 and addend is None
     out = rows.new_empty(count if scatter else rows.shape[0], width)
-    tiling = choose_tiling("project", rows, w, out)
-    schedule, bound = schedule_tiles(slots, tiling.m)
-    with on_device_of(rows):
-        _project[persistent_grid(bound * triton.cdiv(width, tiling.n), tiling, rows.device)](
-            rows_argument(rows, tiling, tiling.m, tiling.k),
-            weights_argument(w, tiling, transpose=transpose),
-            slots.order if scatter else None,
-            schedule,
-            out if scatter else rows_argument(out, tiling, tiling.m, tiling.n // tiling.parts),
-            K=rows.shape[1],
-            N=width,
-            TRANSPOSE=transpose,
-            **tiling.arguments(rows.dtype),
-        )
-        if scatter:
-            grid, block = row_blocks(count, width)
-            _zero_unused[grid](slots.position, out, count, W=width, **block)
-    return out if scatter else sum_rows(out, slots)
+    base, table, unit = w.located
+    tiling = choose_tiling("project", candidate, rows, base, out, unit=unit)
+    launch(
+        _project,
+        grid_of(slots, tiling, cdiv(width, tiling.n)),
+        schedule,
+        rows_argument(rows, tiling, tiling.m, tiling.k),
+        weights_argument(w, tiling, transpose=transpose),
+        table,
+        slots.order if scatter else None,
+        out if scatter else rows_argument(out, tiling, tiling.m, tiling.n // tiling.parts),
+        K=rows.shape[1],
+        N=width,
+        TRANSPOSE=transpose,
+        UNIT=unit,
+        **tiling.arguments(rows.dtype),
+    )
+    if not scatter:
+        return sum_rows(out, slots, addend)
+    grid, block = row_blocks(count, width)
+    launch(_zero_unused, grid, slots.position, out, count, W=width, **block)
+    return out
 
 
 @triton.jit(do_not_specialize_on_alignment=["order"])
 def _project(
+    schedule: tl.tensor,
     rows: tl.tensor,  # [R,K]
     w: tl.tensor,
+    table: tl.tensor,
     order: tl.tensor,  # None, or the row of `out` for each sorted row
-    schedule: tl.tensor,
     out: tl.tensor,  # [R,N], or a pointer to [S,N] when there is an order
     K: tl.constexpr,
     N: tl.constexpr,
     TRANSPOSE: tl.constexpr,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -61,14 +77,15 @@ def _project(
     PRECISION: tl.constexpr,
 ) -> None:
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    row_tiles = tl.load(schedule)
+    row_tiles = count_tiles(schedule, BM)
     # Flattened, the next tile's loads start before this tile's epilogue.
     for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=TMA):
-        expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES)
+        expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES, BM)
+        start = locate(table, expert, K * N, UNIT)
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, K, BK):
             left = load_rows(rows, first, count, 0, k, K, K, BM, BK, TMA)
-            right = load_weights(w, expert, k, column_tile * BN, K, N, BK, BN, TRANSPOSE, 1, TMA)
+            right = load_weights(w, expert, start, k, column_tile * BN, K, N, BK, BN, TRANSPOSE, 1, TMA)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
         parts = split_columns(total, PARTS)

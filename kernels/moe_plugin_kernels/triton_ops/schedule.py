@@ -1,47 +1,63 @@
-"""The row tiles of a grouped product, listed on the device so that the host never learns the group sizes.
+"""The order of work in the grouped products, listed on the device so that the host never learns the group sizes.
 
-A schedule is int32: the number of tiles, then (expert, first row, rows left in the group) for each. Offsets
-[0, 5, 5, 135] in tiles of 128 give [3, 0,0,5, 2,5,130, 2,133,2]. Entries past the last tile are undefined.
+One launch serves all six products. A schedule is [n,3] int32, and each column is a list. The first two list the row
+tiles of 64 and of 128 rows: their number, then (expert, first row, rows left in the group) for each. Offsets
+[0, 5, 5, 135] in tiles of 128 give [3, 0,0,5, 2,5,130, 2,133,2]. The third lists the experts, the heaviest first.
+Entries past the end of a list are undefined.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..slots import SlotOrder
-from .launch import OPTIONS, on_device_of
+from ..slots import SlotOrder, most_tiles, schedule_shape
+from .launch import OPTIONS, launch, next_power_of_2
+from .tilings import Tiling
 
 
-def schedule_tiles(slots: SlotOrder, height: int) -> tuple[Tensor, int]:
-    """The schedule for tiles of `height` rows, and a bound on their number that holds for any routing."""
-    rows, experts = slots.order.shape[0], slots.offsets.shape[0] - 1
-    bound = (rows + min(experts, rows) * (height - 1)) // height
-    schedule = torch.empty(1 + 3 * bound, dtype=torch.int32, device=slots.offsets.device)
-    with on_device_of(schedule):
-        _schedule[(experts,)](
-            slots.offsets, schedule, E=experts, BE=triton.next_power_of_2(experts), BM=height, **OPTIONS
-        )
-    return schedule, bound
+def schedule_tiles(slots: SlotOrder) -> Tensor:
+    experts = slots.experts
+    schedule = slots.offsets.new_empty(schedule_shape(slots.order.shape[0], experts))
+    launch(_schedule, (experts,), slots.offsets, schedule, E=experts, BE=next_power_of_2(experts), **OPTIONS)
+    return schedule
+
+
+def grid_of(slots: SlotOrder, tiling: Tiling, column_tiles: int) -> tuple[int]:
+    return tiling.grid(most_tiles(slots.order.shape[0], slots.experts, tiling.m) * column_tiles, slots.order.device)
 
 
 @triton.jit(do_not_specialize_on_alignment=["offsets"])
-def _schedule(offsets: tl.tensor, schedule: tl.tensor, E: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr) -> None:
+def _schedule(offsets: tl.tensor, schedule: tl.tensor, E: tl.constexpr, BE: tl.constexpr) -> None:
     expert = tl.program_id(0)
     others = tl.arange(0, BE)
-    sizes = tl.load(offsets + others + 1, others < expert, 0) - tl.load(offsets + others, others < expert, 0)
-    before = tl.sum(tl.cdiv(sizes, BM))
+    sizes = tl.load(offsets + others + 1, others < E, 0) - tl.load(offsets + others, others < E, 0)
     start = tl.load(offsets + expert)
     size = tl.load(offsets + expert + 1) - start
-    tiles = tl.cdiv(size, BM)
-    if expert == E - 1:
-        tl.store(schedule, before + tiles)
-    for done in range(0, tiles, 128):
-        tile = done + tl.arange(0, 128)
-        entry = schedule + 1 + 3 * (before + tile)
-        tl.store(entry, expert, tile < tiles)
-        tl.store(entry + 1, start + tile * BM, tile < tiles)
-        tl.store(entry + 2, size - tile * BM, tile < tiles)
+    ahead = (sizes > size) | ((sizes == size) & (others < expert))
+    tl.store(schedule + 3 * tl.sum(ahead.to(tl.int32)) + 2, expert)
+    for column in tl.static_range(2):
+        height = 64 << column
+        before = tl.sum(tl.where(others < expert, tl.cdiv(sizes, height), 0))
+        tiles = tl.cdiv(size, height)
+        if expert == E - 1:
+            tl.store(schedule + column, before + tiles)
+        for done in range(0, tiles, 128):
+            tile = done + tl.arange(0, 128)
+            entry = schedule + column + 3 * (1 + 3 * (before + tile))
+            tl.store(entry, expert, tile < tiles)
+            tl.store(entry + 3, start + tile * height, tile < tiles)
+            tl.store(entry + 6, size - tile * height, tile < tiles)
+
+
+@triton.jit
+def expert_by_load(schedule: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.load(schedule + 3 * place + 2)
+
+
+@triton.jit
+def count_tiles(schedule: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    tl.static_assert(BM == 64 or BM == 128)
+    return tl.load(schedule + BM // 128)
 
 
 @triton.jit
@@ -55,8 +71,10 @@ def tile_coordinates(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.con
 
 
 @triton.jit
-def read_tile(schedule: tl.tensor, tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.tuple:
+def read_tile(
+    schedule: tl.tensor, tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, BM: tl.constexpr
+) -> tl.tuple:
     """The tile's expert, its first row, the rows from there to the group's end, and its column tile."""
     row_tile, column_tile = tile_coordinates(tile, row_tiles, COLUMN_TILES)
-    entry = schedule + 1 + 3 * row_tile
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), column_tile
+    entry = schedule + BM // 128 + 3 * (1 + 3 * row_tile)
+    return tl.load(entry), tl.load(entry + 3), tl.load(entry + 6), column_tile

@@ -4,18 +4,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ..slots import SlotOrder
-from .launch import on_device_of, row_blocks
+from .launch import launch, row_blocks
 
 
-def sum_rows(rows: Tensor, slots: SlotOrder) -> Tensor:
-    """[R,W] → [S,W]: each row sums its used slots in order, in at least fp32."""
+def sum_rows(rows: Tensor, slots: SlotOrder, addend: Tensor | None = None) -> Tensor:
+    """[R,W] → [S,W]: each row sums its used slots in order, and then its row of `addend`, in at least fp32."""
     (count, per_row), width = slots.position.shape, rows.shape[1]
     if rows.numel() == 0 or count * per_row == 0:
-        return rows.new_zeros(count, width)
+        return rows.new_zeros(count, width) if addend is None else addend.clone()
     out = rows.new_empty(count, width)
     grid, block = row_blocks(count, width)
-    with on_device_of(rows):
-        _sum_rows[grid](rows, slots.position, out, count, W=width, J=per_row, SUM=sum_type(rows.dtype), **block)
+    launch(
+        _sum_rows, grid, rows, slots.position, addend, out, count, W=width, J=per_row, SUM=sum_type(rows.dtype), **block
+    )
     return out
 
 
@@ -29,6 +30,7 @@ def sum_type(dtype: torch.dtype) -> tl.dtype:
 def _sum_rows(
     rows: tl.tensor,
     position: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     W: tl.constexpr,
@@ -43,4 +45,6 @@ def _sum_rows(
     for slot in tl.static_range(J):
         source = tl.load(position + i * J + slot, i < count, -1).to(tl.int64)
         total += tl.load(rows + source * W + j, (source >= 0) & (j < W), 0.0).to(SUM)
+    if addend is not None:
+        total += tl.load(addend + i * W + j, (i < count) & (j < W), 0.0).to(SUM)
     tl.store(out + i * W + j, total.to(out.dtype.element_ty), (i < count) & (j < W))

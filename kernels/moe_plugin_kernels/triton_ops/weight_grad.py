@@ -4,46 +4,68 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..matrices import Matrices
 from ..slots import SlotOrder
-from .blocks import load_rows, rows_argument, split_columns
-from .launch import choose_tiling, on_device_of
-from .schedule import tile_coordinates
+from .blocks import load_rows, locate, rows_argument, split_columns
+from .launch import cdiv, launch
+from .schedule import expert_by_load, tile_coordinates
+from .tilings import choose_tiling
 
 
-def weight_grad(grad: Tensor, rows: Tensor, slots: SlotOrder, out: Tensor, *, accumulate: bool) -> None:
-    """Write grad[rows of e].T @ rows[rows of e] to out[e], or add it: [R,M] and [R,N] → [E,M,N].
+def weight_grad(
+    grad: Tensor,
+    rows: Tensor,
+    slots: SlotOrder,
+    schedule: Tensor,
+    lowest: int,
+    out: Matrices,
+    add: bool,
+    candidate: str,
+) -> None:
+    """[R,M] and [R,N]: write grad[rows of e].T @ rows[rows of e] to `out`, or add it, for experts from `lowest` on.
 
     `out` may have another dtype than the operands; each element is rounded to it once.
     """
     if rows.shape[0] == 0:
-        if not accumulate:
-            out.zero_()
+        for piece in () if add else out.pieces:
+            piece.zero_()
         return
-    experts, height, width = out.shape
-    tiling = choose_tiling("weight_grad", grad, rows)
-    with on_device_of(out):
-        # Tiles differ in cost with their expert's load, so the hardware deals them out.
-        _weight_grad[triton.cdiv(height, tiling.m) * triton.cdiv(width, tiling.n), experts](
-            rows_argument(grad, tiling, tiling.k, tiling.m),
-            rows_argument(rows, tiling, tiling.k, tiling.n),
-            slots.offsets,
-            out,
-            M=height,
-            N=width,
-            ACCUMULATE=accumulate,
-            **tiling.arguments(rows.dtype),
-        )
+    tiling = choose_tiling("weight_grad", candidate, grad, rows)
+    base, table, unit = out.located
+    launch(
+        _weight_grad,
+        # Tiles differ in cost with their expert's load, so the hardware deals them out, the heaviest expert's first.
+        (cdiv(out.height, tiling.m) * cdiv(out.width, tiling.n), slots.experts),
+        base,
+        table,
+        rows_argument(grad, tiling, tiling.k, tiling.m),
+        rows_argument(rows, tiling, tiling.k, tiling.n),
+        slots.offsets,
+        schedule,
+        lowest,
+        out.count,
+        M=out.height,
+        N=out.width,
+        ACCUMULATE=add,
+        UNIT=unit,
+        **tiling.arguments(rows.dtype),
+    )
 
 
-@triton.jit(do_not_specialize_on_alignment=["offsets"])
+@triton.jit(do_not_specialize=["lowest", "experts"], do_not_specialize_on_alignment=["offsets"])
 def _weight_grad(
+    out: tl.tensor,  # [M,N] an expert, always a pointer: a view into DDP's buffer may have any alignment
+    table: tl.tensor,
     grad: tl.tensor,  # [R,M]
     rows: tl.tensor,  # [R,N]
     offsets: tl.tensor,
-    out: tl.tensor,  # [E,M,N], always a pointer: a view into DDP's buffer may have any alignment
+    schedule: tl.tensor,
+    lowest: tl.tensor,
+    experts: tl.tensor,  # in `out`
     M: tl.constexpr,
     N: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -51,10 +73,10 @@ def _weight_grad(
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(1)
+    expert = expert_by_load(schedule, tl.program_id(1))
     first = tl.load(offsets + expert)
     count = tl.load(offsets + expert + 1) - first
-    if ACCUMULATE and count == 0:
+    if (expert < lowest) | (expert >= lowest + experts) | ((count == 0) & ACCUMULATE):
         return
     row_tile, column_tile = tile_coordinates(tl.program_id(0), (M + BM - 1) // BM, (N + BN - 1) // BN)
 
@@ -67,7 +89,7 @@ def _weight_grad(
 
     parts = split_columns(total, PARTS)
     i = row_tile * BM + tl.arange(0, BM)[:, None]
-    targets = out + (expert.to(tl.int64) * M + i) * N
+    targets = out + locate(table, expert - lowest, M * N, UNIT) + i.to(tl.int64) * N
     for part in tl.static_range(PARTS):
         j = column_tile * BN + part * (BN // PARTS) + tl.arange(0, BN // PARTS)[None, :]
         inside = (i < M) & (j < N)

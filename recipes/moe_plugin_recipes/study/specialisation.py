@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_plugin.experts import ACTIVATIONS, Experts
+from moe_plugin.experts import Experts
 from moe_plugin.routing.scores import count_routes
+from moe_plugin_kernels import Activation
 
 
 def domain_counts(experts: Tensor, domains: int, num_experts: int) -> Tensor:
@@ -32,7 +33,7 @@ def route_overlap(counts: Tensor, top_k: int) -> float:
 @torch.no_grad()
 def output_similarity(experts: Experts, x: Tensor) -> float:
     """The mean cosine between two routed experts' outputs on the same token of `x [T,H]`."""
-    activate, count = ACTIVATIONS[experts.options.activation], len(experts.w1)
+    activate, count = Activation(experts.options.activation), len(experts.w1)
     total = torch.zeros_like(x)
     for w1, w2 in zip(experts.w1, experts.w2, strict=True):
         total += F.normalize(F.linear(activate(F.linear(x, w1)), w2), dim=1)

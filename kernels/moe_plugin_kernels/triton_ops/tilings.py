@@ -1,0 +1,105 @@
+"""The Triton candidates of each operation. They come from reading the compiled code, and the tuner times them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..candidates import Shape
+from . import launch
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program computes an m × n tile of the result, k terms at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int  # k-steps in flight
+    parts: int = 1  # the epilogue takes the tile's columns in 1, 2 or 4 parts, to spare registers and shared memory
+    resident: int = 1  # programs that fit on a multiprocessor together
+    tma: bool = False
+    # A persistent program takes every n-th tile. Otherwise each tile has a program, and the GPU deals those out to
+    # whichever multiprocessors are free, so that one which NCCL holds delays nothing.
+    persistent: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"triton_{self.m}x{self.n}x{self.k}{'_tma' * self.tma}{'_persistent' * self.persistent}"
+
+    def grid(self, tiles: int, device: torch.device) -> tuple[int]:
+        """`tiles` is a bound on their number."""
+        return (min(tiles, launch.hardware(device).multiprocessors * self.resident) if self.persistent else tiles,)
+
+    def arguments(self, dtype: torch.dtype) -> dict[str, Any]:
+        # Unlike allow_tf32, fp32_precision can be read whichever of torch's two interfaces set it.
+        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return {
+            "BM": self.m,
+            "BN": self.n,
+            "BK": self.k,
+            "PARTS": self.parts,
+            "TMA": self.tma,
+            "PRECISION": "tf32" if tf32 else "ieee",
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            **launch.OPTIONS,
+        }
+
+
+def _named(*tilings: Tiling, persistent: bool = True) -> dict[str, Tiling]:
+    variants = [replace(tiling, persistent=flag) for tiling in tilings for flag in {persistent, False}]
+    return {tiling.name: tiling for tiling in variants}
+
+
+# 128 × 256 needs the fewest loads for each product, but fills a multiprocessor, whose tensor cores then idle during
+# the epilogue. Two programs of 128 × 128 take turns instead.
+_WIDE = Tiling(128, 256, 64, warps=8, stages=4, parts=2, tma=True)
+_PAIRED = Tiling(128, 128, 64, warps=4, stages=3, parts=4, resident=2, tma=True)
+# These need under 64 KiB of shared memory, and leave registers for the addresses of unaligned loads.
+PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
+PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, parts=2, resident=2)
+_POINTERS = Tiling(128, 128, 32, warps=8, stages=4, parts=2), PORTABLE
+
+TILINGS = {
+    "gate_up": _named(replace(_WIDE, parts=1), replace(_PAIRED, parts=2), *_POINTERS),
+    "project": _named(_WIDE, _PAIRED, *_POINTERS),
+    "down_backward": _named(_PAIRED, *_POINTERS),
+    "weight_grad": _named(replace(_WIDE, parts=4), _PAIRED, *_POINTERS, persistent=False),
+}
+# What the candidate "triton" means on Hopper.
+HOPPER = {
+    "gate_up": TILINGS["gate_up"]["triton_128x256x64_tma_persistent"],
+    "project": TILINGS["project"]["triton_128x256x64_tma_persistent"],
+    "down_backward": TILINGS["down_backward"]["triton_128x128x64_tma_persistent"],
+    "weight_grad": TILINGS["weight_grad"]["triton_128x256x64_tma"],
+}
+
+
+def suitable_tilings(operation: str, shape: Shape, device: torch.device) -> list[str]:
+    if shape.dtype == "float32" or shape.hidden % 8 or shape.width % 8:
+        return ["triton"]
+    return [name for name, tiling in TILINGS[operation].items() if tiling.tma == launch.hardware(device).hopper]
+
+
+def choose_tiling(operation: str, candidate: str, *operands: Tensor, unit: int = 8) -> Tiling:
+    """The candidate's tiling, or the portable one where the GPU or the operands' alignment rules that out.
+
+    `operands` are all the tensors that the product would address through TMA, and `unit` is that of its matrices.
+    """
+    first = operands[0]
+    if first.dtype == torch.float32:
+        return PORTABLE_FP32
+    if first.dtype not in (torch.bfloat16, torch.float16):
+        raise TypeError(f"the Triton experts take bfloat16, float16 or float32, not {first.dtype}; use backend='torch'")
+    tiling = HOPPER[operation] if candidate == "triton" else TILINGS[operation][candidate]
+    usable = launch.hardware(first.device).hopper or not tiling.tma
+    return tiling if usable and unit == 8 and all(map(_aligned, operands)) else PORTABLE
+
+
+def _aligned(operand: Tensor) -> bool:
+    shape = operand.shape
+    return operand.data_ptr() % 16 == 0 and shape[-1] % 8 == 0 and shape[0] <= 2**30  # a ragged descriptor's limit

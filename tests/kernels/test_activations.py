@@ -1,0 +1,83 @@
+"""Every activation, in the library's products and in the Triton epilogues, against formulas of the test's own."""
+
+import math
+
+import pytest
+import torch
+
+from moe_plugin_kernels import Activation, Kernels, routed_experts, shared_down, sort_slots
+from moe_plugin_kernels.activation import FUNCTIONS
+from tests.compare import assert_close
+from tests.kernels.oracle import DEVICE, TOLERANCE, assert_solves, make_problem
+
+
+def sigmoid(x):
+    return 1 / (1 + torch.exp(-x))
+
+
+def gelu(x):
+    return x * (1 + torch.erf(x / math.sqrt(2))) / 2
+
+
+def gated(formula):
+    return lambda pre: formula(*pre.chunk(2, dim=1))
+
+
+FORMULAS = {
+    "swiglu": gated(lambda g, u: g * sigmoid(g) * u),
+    "geglu": gated(lambda g, u: gelu(g) * u),
+    "reglu": gated(lambda g, u: g * (g > 0) * u),
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": gelu,
+    "relu": lambda x: x * (x > 0),
+    "squared_relu": lambda x: x * x * (x > 0),
+    "swiglu clamp=0.75": gated(lambda g, u: g.clamp(max=0.75) * sigmoid(g.clamp(max=0.75)) * u.clamp(-0.75, 0.75)),
+    "quick_geglu clamp=1.0 offset=1.0": gated(
+        lambda g, u: g.clamp(max=1) * sigmoid(1.702 * g.clamp(max=1)) * (u.clamp(-1, 1) + 1)
+    ),
+    "situ_glu gate_cap=2.0 up_cap=25.0": gated(lambda g, u: 2 * (g / 2).tanh() * sigmoid(g) * 25 * (u / 25).tanh()),
+    "squared_relu gate_cap=1.5": lambda x: (1.5 * (x / 1.5).tanh()) ** 2 * (x > 0),
+}
+
+
+def check(activation, kernels, dtype):
+    problem = make_problem((21, 0, 30), 2, 24, 16, dtype, gated="glu" in activation)
+    out = routed_experts(*problem.operands, sort_slots(problem.experts, 3), kernels=kernels, activation=activation)
+    assert_solves(problem, out, torch.autograd.grad(out, problem.operands, problem.upstream), FORMULAS[activation])
+
+
+def test_every_activation_has_a_formula_and_survives_as_text():
+    assert {Activation.parse(text).name for text in FORMULAS} == set(FUNCTIONS)
+    assert [str(Activation.parse(text)) for text in FORMULAS] == list(FORMULAS)
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+@pytest.mark.parametrize(
+    ("candidate", "rows", "dtype"),
+    [("torch", "torch", torch.float64), ("grouped_mm", "torch", torch.float32), ("triton", "triton", torch.float32)],
+)
+def test_routed_experts(activation, candidate, rows, dtype):
+    check(activation, Kernels.all(candidate, rows), dtype)
+
+
+def test_an_ungated_activation_in_16_bits(path):
+    check("gelu", path, torch.bfloat16)
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+def test_the_shared_expert(backend, activation):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (30, 20 * (1 + ("glu" in activation))), (12, 20), (30, 12)
+    *operands, upstream = (torch.randn(shape, generator=generator).to(DEVICE).requires_grad_() for shape in shapes)
+    out = shared_down(*operands, activation=activation, backend=backend)
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    want = FORMULAS[activation](wide[0]) @ wide[1].T
+    wants = want, *torch.autograd.grad(want, wide, upstream.double())
+    for actual, expected in zip((out, *torch.autograd.grad(out, operands, upstream)), wants, strict=True):
+        assert_close(actual, expected, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+def test_no_activation_hides_a_nan(backend, activation):
+    pre, w2 = torch.full((1, 2), torch.nan, device=DEVICE), torch.ones(1, 2 - ("glu" in activation), device=DEVICE)
+    assert shared_down(pre, w2, activation=activation, backend=backend).isnan().all()
