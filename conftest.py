@@ -7,6 +7,9 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must precede every import of one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
+# NVIDIA's containers turn TF32 on, whose 11 bits cannot meet the fp32 tolerances. The variable is for child processes.
+os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"
+torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ import torch.distributed as dist
 # Not beside a GPU: importing Transformer Engine may start CUDA, which a forked process then cannot use.
 _CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _CONTEXT.set_forkserver_preload(["integration.preload"])
+# Ranks over gloo are the same on every machine: they see no GPU, and run Triton kernels in the interpreter.
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 def run_ranks(world, function, *args, timeout=500, backend="gloo", **kwargs):
@@ -28,8 +31,9 @@ def run_ranks(world, function, *args, timeout=500, backend="gloo", **kwargs):
         call = (function, args, kwargs)
         ranks = [_CONTEXT.Process(target=_rank, args=(rank, world, backend, folder, call)) for rank in range(world)]
         try:
-            for process in ranks:
-                process.start()
+            with mock.patch.dict(os.environ, _NO_GPU if backend == "gloo" else {}):
+                for process in ranks:
+                    process.start()
             deadline = time.monotonic() + timeout
             while running := [process.sentinel for process in ranks if process.exitcode is None]:
                 if any(process.exitcode for process in ranks):

@@ -1,13 +1,12 @@
 """The real command, on a GPU if there is one."""
 
 import json
-import multiprocessing
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-import integration.ranks  # noqa: F401  It names what the fork server imports.
+from integration import ranks
 from moe_plugin_recipes.bench.step import disagreement
 from moe_plugin_recipes.cli import main
 
@@ -17,10 +16,9 @@ SMALL = ["--shape", f"{H},64,64,8,{K}", "--tokens", str(T), "--routing", "skewed
 
 @pytest.fixture(autouse=True)
 def keep_logging_and_fork(monkeypatch):
-    """Workers fork from the server that has Megatron imported. `test_workers` spawns them, as the command does."""
-    forking = multiprocessing.get_context("forkserver")
+    """On a CPU, workers fork from a server with Megatron imported. `test_workers` spawns, as the command does."""
     monkeypatch.setattr(
-        "moe_plugin_recipes.bench.workers.multiprocessing", SimpleNamespace(get_context=lambda _: forking)
+        "moe_plugin_recipes.bench.workers.multiprocessing", SimpleNamespace(get_context=lambda _: ranks._CONTEXT)
     )
     monkeypatch.setattr("moe_plugin_recipes.cli._configure_output", lambda: None)
 

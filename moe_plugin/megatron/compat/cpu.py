@@ -1,6 +1,6 @@
 """Lets Megatron-Core, which assumes CUDA throughout, train on a CPU over gloo.
 
-This is the only file that changes Megatron itself, and it does nothing until `run_on_cpu` is called.
+Nothing here takes effect until `run_on_cpu` is called.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from moe_plugin.megatron.compat.engine import ignore_engine
 
 # Modules that Megatron imports late, after `run_on_cpu` would have looked for them.
 _LATE_MODULES = (
@@ -51,13 +53,9 @@ def run_on_cpu() -> None:
     random = vars(sys.modules["megatron.core.tensor_parallel.random"])
     random["_get_cuda_rng_state"] = lambda *_, **__: torch.get_rng_state()
     random["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
-    # Without Transformer Engine, 0.16's router reads this name but never defines it.
-    vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)
-    # And 0.21's multi-token prediction asks `isinstance` about classes that are then only placeholders.
-    mtp = vars(sys.modules["megatron.core.transformer.multi_token_prediction"])
-    mtp["is_inference_column_parallel_linear"] = lambda _: False
     # Its tracker warns whenever the CPU's generator is used, and here that is the only one.
     logging.getLogger(random["__name__"]).setLevel(logging.ERROR)
+    ignore_engine()
     if "megatron.training" in sys.modules:
         _adapt_trainer()
     _redirect_tensor_methods()

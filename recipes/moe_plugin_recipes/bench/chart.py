@@ -8,9 +8,7 @@ from matplotlib.figure import Figure
 from moe_plugin_recipes.bench.plan import FLOOR, OURS, PEERS, STOCK
 from moe_plugin_recipes.bench.targets import Row
 
-_COLOURS = {FLOOR: "#b8b8b8", OURS: "#c2185b"} | {
-    name: f"C{number}" for name, number in zip((STOCK, *PEERS), (0, 9, 2, 4, 1, 5), strict=True)
-}
+_COLOURS = {FLOOR: "#b8b8b8", OURS: "#c2185b"} | {name: f"C{i}" for i, name in enumerate((STOCK, *PEERS))}
 
 
 def chart(rows: list[Row]) -> Figure | None:

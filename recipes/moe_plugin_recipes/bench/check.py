@@ -1,5 +1,7 @@
 """Compares a contender with a plain loop over experts in a wider dtype, which shares no code with any of them."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +25,18 @@ class Verdict:
     fault: str | None
 
 
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """NVIDIA's containers let fp32 products round their operands to 11 bits, by default."""
+    matmul = torch.backends.cuda.matmul
+    allowed, matmul.allow_tf32 = matmul.fp32_precision == "tf32", False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = allowed
+
+
+@without_tf32()
 def reference(problem: Problem, kept: Tensor | None = None) -> dict[str, Tensor]:
     """The output and every gradient. `kept [T,K]` holds the experts that a capacity policy left, and otherwise -1."""
     shape, wide = problem.shape, torch.float64 if problem.x.dtype == torch.float32 else torch.float32

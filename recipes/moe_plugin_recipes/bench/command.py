@@ -13,7 +13,7 @@ from moe_plugin import ConfigError
 from moe_plugin_recipes.arguments import FigureFile
 from moe_plugin_recipes.bench import report
 from moe_plugin_recipes.bench.arguments import launched_ranks, step_cases
-from moe_plugin_recipes.bench.plan import FLOOR, OURS, Case, Job, Settings, StepCase
+from moe_plugin_recipes.bench.plan import FLOOR, Case, Job, Settings, StepCase
 from moe_plugin_recipes.bench.recorded import Recorded
 from moe_plugin_recipes.bench.schedule import Batch, batches
 from moe_plugin_recipes.bench.targets import STEP_RECIPE
@@ -53,9 +53,9 @@ def bench(arguments: argparse.Namespace, recorded: Recorded | None, chart_file: 
         interrupted = True  # What has been measured is still worth printing.
     if leads:
         _publish(arguments, outcomes, settings, chart_file)
-    ours_failed = any(case.contender == OURS and "failed" in outcome for case, outcome in outcomes.items())
+    failed = any("failed" in outcome for outcome in outcomes.values())
     # torchrun would stop the leading rank, and so the report, if another exited with an error.
-    return 130 if interrupted else int(leads and ours_failed)
+    return 130 if interrupted else int(leads and failed)
 
 
 def _measure(

@@ -27,6 +27,7 @@ from moe_plugin_recipes.bench.workers import Outcome, Seat
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _PEERS = {"grouped_mm": peers.grouped_mm, "liger": peers.liger, "sonicmoe": peers.sonicmoe}
 _PACKAGES = ("moe-plugin", "torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "sonic-moe")
+_VARIABLES = ("CUDA_DEVICE_MAX_CONNECTIONS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")  # They change times.
 # A rank that has started anew must outwait one that is still stuck in a collective.
 _PATIENCE = datetime.timedelta(minutes=2)
 
@@ -176,7 +177,8 @@ def platform_of() -> Outcome:
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
         device, gpus = card.name, len(set(_from_all(str(card.uuid))))
         versions["cuda"] = str(torch.version.cuda)
-    return {"device": device, "ranks": dist.get_world_size(), "gpus": gpus, "versions": versions}
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {"device": device, "ranks": dist.get_world_size(), "gpus": gpus, "versions": versions, "env": variables}
 
 
 def _from_all(value: Any) -> list[Any]:

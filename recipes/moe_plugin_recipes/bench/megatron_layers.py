@@ -1,6 +1,7 @@
 """Megatron's stock layer, and the same spec and config after `install`."""
 
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -15,15 +16,23 @@ from moe_plugin import Capacity, Step
 from moe_plugin.backend import expert_backend
 from moe_plugin.megatron import config_from_megatron, install
 from moe_plugin_recipes.bench.contender import Contender, Missing, Outputs
-from moe_plugin_recipes.bench.plan import BALANCE_COEFF, CAPACITY_FACTOR, OURS, Case, Settings
+from moe_plugin_recipes.bench.plan import BALANCE_COEFF, CAPACITY_FACTOR, CUTLASS, OURS, Case, Settings
 from moe_plugin_recipes.bench.problem import Problem
 
-_OP_FUSER = "use_transformer_engine_op_fuser"
+# Contenders that differ from stock by one setting of newer Megatron versions.
+_SETTINGS = {
+    "megatron-grouped-tensor": "moe_use_grouped_tensor",
+    "megatron-op-fuser": "use_transformer_engine_op_fuser",
+}
 
 
 def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contender:
     """Where a case names a dispatcher, Megatron's runs under our router and experts, so that nothing else differs."""
     engine = settings.transformer_engine and problem.x.is_cuda and HAVE_TE
+    if case.contender == CUTLASS and not (engine and torch.cuda.get_device_capability()[0] == 9):
+        raise Missing("it needs Transformer Engine on a Hopper GPU")
+    # Transformer Engine reads this at each grouped product.
+    os.environ["NVTE_USE_CUTLASS_GROUPED_GEMM"] = str(int(case.contender == CUTLASS))
     config = _config(case, problem, engine)
     spec = get_moe_module_spec(use_te=engine, num_experts=problem.shape.num_experts, moe_grouped_gemm=engine)
     if case.contender == OURS or case.dispatcher:
@@ -60,10 +69,10 @@ def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
     shape, dtype = problem.shape, problem.x.dtype
     gathers = case.contender == "megatron-allgather" or case.dispatcher == "allgather"
     further = {}
-    if case.contender == "megatron-op-fuser":
-        if not engine or _OP_FUSER not in {field.name for field in dataclasses.fields(TransformerConfig)}:
-            raise Missing(f"it needs Transformer Engine, and a Megatron-Core that has {_OP_FUSER}")
-        further[_OP_FUSER] = True
+    if setting := _SETTINGS.get(case.contender):
+        if not engine or setting not in {field.name for field in dataclasses.fields(TransformerConfig)}:
+            raise Missing(f"it needs Transformer Engine, and a Megatron-Core that has {setting}")
+        further[setting] = True
     return TransformerConfig(
         num_layers=1,
         num_attention_heads=1,

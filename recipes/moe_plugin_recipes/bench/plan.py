@@ -6,7 +6,11 @@ from moe_plugin_recipes.bench.recorded import Recorded
 from moe_plugin_recipes.recipe import Recipe
 
 OURS, STOCK, FLOOR = "moe-plugin", "megatron", "floor"
-PEERS = ("megatron-allgather", "grouped_mm", "megatron-op-fuser", "liger", "sonicmoe")
+CUTLASS = "megatron-cutlass"
+PEERS = (
+    *("megatron-allgather", CUTLASS, "grouped_mm"),
+    *("megatron-grouped-tensor", "megatron-op-fuser", "liger", "sonicmoe"),
+)
 ROUTINGS = ("router", "uniform", "skewed", "recorded")
 TARGET_TOKENS = 16384
 SKEW = 3  # the busiest expert's load over the mean

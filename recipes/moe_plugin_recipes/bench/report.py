@@ -90,6 +90,7 @@ def tables(found: list[Row]) -> str:
     notes = ["Targets: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())] if verdicts else []
     notes += [row["caveat"] for row in found if row["caveat"]]
     notes += [f"{row['device']}; " + ", ".join(map(" ".join, row["versions"].items())) for row in found]
+    notes += [f"{name}={value}" for row in found for name, value in row["env"].items()]
     return "\n\n".join([*blocks, "\n".join(dict.fromkeys(notes))])
 
 

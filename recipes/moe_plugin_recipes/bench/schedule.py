@@ -24,7 +24,8 @@ from moe_plugin_recipes.bench.workers import Team
 
 _LAYERS, _STEPS = "moe_plugin_recipes.bench.measure", "moe_plugin_recipes.bench.step"
 # Peers that may tune for minutes, or crash, get a process each. The numbers are their shares of a time limit.
-_APART = {"sonicmoe": ("sonicmoe", 4), "liger": ("liger_kernel", 3), "megatron-op-fuser": ("transformer_engine", 1)}
+_APART = {"sonicmoe": ("sonicmoe", 4), "liger": ("liger_kernel", 3)}
+_APART |= dict.fromkeys(("megatron-grouped-tensor", "megatron-op-fuser"), ("transformer_engine", 1))
 _MAIN_SHARE, _STEP_SHARE = 11, 4
 
 

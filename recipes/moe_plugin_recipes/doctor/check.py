@@ -10,17 +10,18 @@ from torch import Tensor
 
 from moe_plugin import MoE, MoEConfig
 from moe_plugin.groups import Group, gathered_objects, group_rank, group_size
-from moe_plugin_recipes.bench.check import TF32_TOLERANCE, TOLERANCES
+from moe_plugin_recipes.bench.check import TOLERANCES, without_tf32
 
 HIDDEN, WIDTH, LOCAL_EXPERTS, TOP_K, TOKENS = 128, 64, 4, 2, 67
 
 
 def check_layer(device: torch.device, dtype: torch.dtype, dispatcher: str, group: Group) -> dict[str, Any]:
     """Collective. Every rank gets the worst rank's result."""
-    limit = TF32_TOLERANCE if device.type == "cuda" and dtype == torch.float32 else TOLERANCES[dtype]
+    limit = TOLERANCES[dtype]
     name = f"{device.type if group else device}, {str(dtype).removeprefix('torch.')}, {dispatcher}"
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        # TF32's rounding could flip a near-tie in the router, and the layer would then look wrong.
+        with without_tf32(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             errors = _errors(device, dtype, dispatcher, group)
     except Exception as error:
         if group is not None:

@@ -1,4 +1,5 @@
-# The layer shape of Section 21 of the Olmo-core 3 report, for nodes of eight GPUs. Start it with srun or torchrun.
+# The layer shape of Section 21 of the Olmo-core 3 report. Start it with srun or torchrun.
+# With 80 GiB GPUs it needs at least two nodes of eight: `moe-plugin plan` gives 92 GiB a rank on one node, and 70 on two.
 # Depth, batch and rates are a starting point, not that report's.
 model:
   layers: 32

@@ -13,7 +13,7 @@ from moe_plugin_recipes.cli import main
 from tests.recipes.bench.runs import recorded_run
 
 TIMED = {"ms_min": 1, "ms_max": 9, "tflops": 1, "imbalance": 1, "variant": "scripted"}
-TIMED |= {"device": "none", "ranks": 1, "gpus": 0, "versions": {}}
+TIMED |= {"device": "none", "ranks": 1, "gpus": 0, "versions": {}, "env": {}}
 OF_STEPS = {"tokens": 8, "routing": "some steps", "vocabulary": 2, "monitor_share": 0.01, "monitor_share_error": 0}
 
 
@@ -46,10 +46,10 @@ def bench(monkeypatch, capsys):
     return run
 
 
-def test_a_failed_peer_is_named_and_the_rest_go_on(bench):
+def test_a_failed_peer_is_named_and_fails_the_command_after_the_rest(bench):
     code, out, err = bench({"megatron": {"failed": "it broke"}}, "--json")
     rows = {row["contender"]: row for row in json.loads(out)}
-    assert code == 0 and set(rows) == {"floor", "moe-plugin", "grouped_mm"}
+    assert code == 1 and set(rows) == {"floor", "moe-plugin", "grouped_mm"}
     assert "failed: megatron (olmo-mini" in err and "it broke" in err
     assert (rows["moe-plugin"]["over_floor"], rows["moe-plugin"]["over_megatron"]) == (2, None)
 

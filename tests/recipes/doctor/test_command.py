@@ -19,6 +19,15 @@ def test_a_sound_machine(capsys):
     assert takes[:3] == ["triton" if torch.cuda.is_available() else "torch", "torch", "local"]
 
 
+def test_tf32_is_off_for_the_check_alone(request):
+    matmul, seen = torch.backends.cuda.matmul, set()
+    matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(matmul.allow_tf32)):
+        assert main(["doctor"]) == 0
+    assert seen == {False} and matmul.allow_tf32
+
+
 def wrong_gradient(y):
     y.register_hook(lambda gradient: gradient * 1.05)
     return y
