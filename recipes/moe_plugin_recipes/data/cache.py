@@ -1,11 +1,9 @@
-"""Tokenised text on disk: one file for each source, a header and then the ids."""
+"""Tokenises each source once, into a folder that all ranks and runs share."""
 
+import contextlib
 import hashlib
 import json
 import logging
-import os
-import struct
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,42 +14,14 @@ from tqdm import tqdm
 from moe_plugin.atomic import remove_drafts, replacing
 from moe_plugin_recipes.data.config import DataConfig, refusal
 from moe_plugin_recipes.data.sources import Source
-from moe_plugin_recipes.data.text import layout, read_pieces
+from moe_plugin_recipes.data.text import check_files, read_pieces
+from moe_plugin_recipes.data.token_file import VERSION, CachedTokens, checksum_file, write_checksums, write_tokens
 from moe_plugin_recipes.data.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it whenever the same text would give another file.
 HASHED_BYTES = 2**26  # Up to this size, every rank can afford to read a source at every start.
-_MAGIC = b"MOETOKEN"
-_HEADER = struct.Struct("<8sIIQ32s")  # Magic, version, bytes an id, number of ids, SHA-256 of the ids.
 _BATCH = 2**20  # Characters handed to the tokenizer's threads at once.
-
-
-class CachedTokens:
-    """A complete cache file. It is read without a memory map, so that a long run's resident memory stays flat."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        # Held open, so that clearing the cache does not stop a run.
-        self._descriptor = os.open(file, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        header = os.pread(self._descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-        magic, version, self._width, self._count, digest = _HEADER.unpack(header)
-        size = os.fstat(self._descriptor).st_size
-        if (magic, version, size) != (_MAGIC, VERSION, _HEADER.size + self._count * self._width):
-            raise ValueError(f"{file} is damaged")
-        self.digest: str = digest.hex()
-
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return CachedTokens, (self._file,)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        data = os.pread(self._descriptor, count * self._width, _HEADER.size + start * self._width)
-        return np.frombuffer(data, f"<u{self._width}", count).astype(np.int64)
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -65,6 +35,7 @@ def tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Cached
     try:
         if (tokens := _open(file)) is not None:  # Before any write, so that a filled cache may be read-only.
             return tokens
+        check_files(source, config.text_key)
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(file.with_suffix(".lock"))
         try:
@@ -73,17 +44,21 @@ def tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig) -> Cached
             _log.warning("Waiting for another process to tokenise %s.", source)
             held = lock.acquire(poll_interval=1)
         with held:
-            if _open(file) is None:
-                _build(file, source, tokenizer, config.text_key)
-            return CachedTokens(file)
+            tokens = _open(file)
+            return _build(file, source, tokenizer, config.text_key) if tokens is None else tokens
     except OSError as error:
+        with contextlib.suppress(OSError):  # Another node may have finished first, and removed this one's draft.
+            if (tokens := _open(file)) is not None:
+                return tokens
         reason = f"cannot write the token cache ({error}). Set it to a writable folder with free space."
         raise refusal("cache_dir", config.cache_root, reason) from error
 
 
 def _open(file: Path) -> CachedTokens | None:
     try:
-        return CachedTokens(file)
+        tokens = CachedTokens(file)
+        # A larger entry is checked only as it is read.
+        return tokens if file.stat().st_size > HASHED_BYTES or tokens.is_intact() else None
     except (FileNotFoundError, ValueError):
         return None
 
@@ -100,37 +75,57 @@ def _key(source: Source, tokenizer: Tokenizer, text_key: str) -> str:
                 # Unlike the modification time, the change time cannot be set back by `cp -p` or rsync.
                 status = file.stat()
                 state = [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-            key.update(json.dumps([layout(file), state]).encode())
+            compression, kind = source.layout(file)
+            # The two formats of release 0.1 keep their keys. Text that `data.format` vouches for was not checked.
+            reading = kind == "jsonl" if kind == "jsonl" or (kind, source.format) == ("text", "auto") else kind
+            key.update(json.dumps([[compression, reading], state]).encode())
     except OSError as error:
         raise source.refusal(f"cannot read {error.filename} ({error.strerror}). Check its permissions.") from error
     return key.hexdigest()[:32]
 
 
-def _build(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> None:
+def _build(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> CachedTokens:
     # Some cluster file systems lock only within a node. Each node then writes its own copy of the same bytes.
-    remove_drafts(file, this_host_only=True)  # Of killed runs, which may have filled the disk.
-    size = sum(text.stat().st_size for text in source.texts)
+    remove_drafts(file, this_host_only=True)  # Those of killed runs may have filled the disk.
+    if file.exists() and not _add_checksums(file, documents=0):  # Entries of release 0.1 have none yet.
+        _log.warning("The token cache %s is damaged, so %s is tokenised again.", file, source)
+        file.unlink(missing_ok=True)
+    if not file.exists() and not _add_checksums(file, _tokenise_into(file, source, tokenizer, text_key)):
+        raise OSError(f"{file} does not read back as it was written")
+    remove_drafts(file)
+    remove_drafts(checksum_file(file))
+    return CachedTokens(file)
+
+
+def _tokenise_into(file: Path, source: Source, tokenizer: Tokenizer, text_key: str) -> int:
+    """Returns the number of documents."""
+    size, documents = sum(text.stat().st_size for text in source.texts), 0
+
+    def counted(pieces: Iterable[str | None]) -> Iterator[str | None]:
+        nonlocal documents
+        for piece in pieces:
+            documents += piece is None
+            yield piece
+
     # Never replace a finished file: on NFS that breaks the descriptors of its readers.
-    with replacing(file, unless=lambda: _open(file) is not None) as partial:
+    with replacing(file, unless=file.exists) as partial:
         with tqdm(total=size, desc="Tokenising", unit="B", unit_scale=True, leave=False, disable=size < 2**20) as bar:
-            batches = _encode(read_pieces(source, text_key, bar.update), tokenizer)
-            _write(partial, batches, np.min_scalar_type(tokenizer.vocab_size - 1).itemsize)
+            batches = _encode(counted(read_pieces(source, text_key, bar.update)), tokenizer)
+            write_tokens(partial, batches, np.min_scalar_type(tokenizer.vocab_size - 1).itemsize)
         if _key(source, tokenizer, text_key) != file.stem:
             raise source.refusal("changed while it was being tokenised. Start again once it is complete.")
-    remove_drafts(file)
+    return documents
 
 
-def _write(file: Path, batches: Iterable[np.ndarray], width: int) -> None:
-    digest, count = hashlib.sha256(), 0
-    with file.open("wb") as stream:
-        stream.seek(_HEADER.size)
-        for batch in batches:
-            data = batch.astype(f"<u{width}").tobytes()
-            stream.write(data)
-            digest.update(data)
-            count += len(batch)
-        stream.seek(0)
-        stream.write(_HEADER.pack(_MAGIC, VERSION, width, count, digest.digest()))
+def _add_checksums(file: Path, documents: int) -> bool:
+    """Returns False, and adds none, unless the ids still have the SHA-256 in their header."""
+    try:
+        with replacing(checksum_file(file), unless=lambda: _open(file) is not None) as partial:
+            write_checksums(file, partial, documents)
+    except ValueError:
+        checksum_file(file).unlink(missing_ok=True)
+        return False
+    return True
 
 
 def _encode(pieces: Iterable[str | None], tokenizer: Tokenizer) -> Iterator[np.ndarray]:

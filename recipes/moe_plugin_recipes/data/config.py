@@ -3,10 +3,12 @@
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from moe_plugin.errors import ConfigError
 
 MAX_VOCAB_SIZE = 2**31  # Megatron stores ids as int32.
+FORMATS = ("auto", "text", "jsonl", "parquet", "arrow", "uint16", "uint32")
 
 
 def refusal(key: str, value: object, reason: str) -> ConfigError:
@@ -19,26 +21,42 @@ class DataConfig:
     """Where the tokens come from. Construction checks the values, and `open_corpus` the files."""
 
     path: str | tuple[str, ...] | None = None
-    """A text or JSONL file, a folder, a pattern or a Megatron prefix. Several make a blend; None is Python's source."""
+    """A file, a folder, a pattern or a Megatron prefix. Several make a blend; None is Python's own source code."""
     weights: tuple[float, ...] | None = None
     """Each path's share of the sequences; by default in proportion to its size."""
     tokenizer: str = "bytes"
     """`bytes`, or a Hugging Face name or folder."""
     text_key: str = "text"
-    """The field of a JSONL record that holds its text."""
+    """The JSONL field, or the Parquet or Arrow column, that holds its text."""
     vocab_size: int | None = None
-    """For .bin/.idx data whose tokenizer is not at hand."""
+    """For data that is already tokenised, and whose tokenizer is not at hand."""
     validation_fraction: float = 0.02
-    """The share of each path that is held out."""
+    """The share of each path that is held out, unless there is a `validation_path`."""
     cache_dir: str | None = None
     """Where tokenised text is kept; by default in the user's cache folder."""
+    format: str | tuple[str, ...] = "auto"
+    """One of `FORMATS`, or one for each path and then each validation path. `auto` goes by each file's name."""
+    validation_path: str | tuple[str, ...] | None = None
+    """Data to validate on, in the forms of `path`. All of `path` is then trained on."""
 
     def __post_init__(self) -> None:
-        for key in ("path", "weights"):
+        for key in ("path", "weights", "format", "validation_path"):
             if isinstance(getattr(self, key), list):
                 object.__setattr__(self, key, tuple(getattr(self, key)))
         if self.path is not None and not (self.paths and all(map(_is_name, self.paths))):
             raise refusal("path", self.path, "give a path or a list of paths, or null for the default corpus.")
+        if self.validation_path is not None and not (
+            self.validation_paths and all(map(_is_name, self.validation_paths))
+        ):
+            fix = "give a path or a list of paths, or null to hold out a part of data.path."
+            raise refusal("validation_path", self.validation_path, fix)
+        if not all(isinstance(name, str) and name.lower() in FORMATS for name in _as_tuple(self.format)):
+            raise refusal("format", self.format, f"is not a format that can be read. Choose from {', '.join(FORMATS)}.")
+        lowered = tuple(name.lower() for name in _as_tuple(self.format))
+        object.__setattr__(self, "format", lowered if isinstance(self.format, tuple) else lowered[0])
+        if len(self.formats) != (count := len(self.paths + self.validation_paths)):
+            fix = f"give one format, or a list of {count}: one for each data.path and then each data.validation_path."
+            raise refusal("format", self.format, fix)
         if self.weights is not None:
             if not isinstance(self.weights, tuple) or len(self.weights) != len(self.paths):
                 fix = f"give a list with one weight for each entry of data.path, which has {len(self.paths)}."
@@ -50,7 +68,7 @@ class DataConfig:
         if self.tokenizer.lower() == "bytes":
             object.__setattr__(self, "tokenizer", "bytes")
         if not _is_name(self.text_key):
-            raise refusal("text_key", self.text_key, "name the JSONL field that holds the text, such as text.")
+            raise refusal("text_key", self.text_key, "name the field or column that holds the text, such as text.")
         size = self.vocab_size
         if size is not None and not (isinstance(size, int) and 2 <= size <= MAX_VOCAB_SIZE):
             raise refusal("vocab_size", size, f"use a whole number from 2 to {MAX_VOCAB_SIZE}, or null.")
@@ -62,13 +80,28 @@ class DataConfig:
     @property
     def paths(self) -> tuple[str | None, ...]:
         """One entry for each part of the blend; None stands for the default corpus."""
-        return self.path if isinstance(self.path, tuple) else (self.path,)
+        return _as_tuple(self.path)
+
+    @property
+    def validation_paths(self) -> tuple[str, ...]:
+        return () if self.validation_path is None else _as_tuple(self.validation_path)
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """One for each of `paths` and then of `validation_paths`."""
+        if isinstance(self.format, tuple):
+            return self.format
+        return (self.format,) * len(self.paths + self.validation_paths)
 
     @property
     def cache_root(self) -> str:
         """`cache_dir` with its default filled in."""
         default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moe-plugin")
         return os.path.expanduser(self.cache_dir or default)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _is_name(value: object) -> bool:

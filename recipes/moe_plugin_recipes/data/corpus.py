@@ -15,8 +15,7 @@ from moe_plugin_recipes.data import order
 from moe_plugin_recipes.data.cache import cache_folder, tokenise
 from moe_plugin_recipes.data.config import DataConfig, refusal
 from moe_plugin_recipes.data.indexed import IndexedTokens
-from moe_plugin_recipes.data.sources import Source, find_sources
-from moe_plugin_recipes.data.text import layout
+from moe_plugin_recipes.data.sources import Source, fill_sources
 from moe_plugin_recipes.data.tokenizer import load_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ class Tokens(Protocol):
     """One source's documents, end to end."""
 
     digest: str
+    documents: int | None  # None if the format does not record them
 
     def __len__(self) -> int: ...
 
@@ -37,11 +37,14 @@ class Tokens(Protocol):
 class _Part:
     source: Source
     tokens: Tokens
-    split: order.Split
+    split: order.Split | order.Unsplit
     span: int  # Tokens in a sequence. Neighbours share none, so no held-out token is ever trained on.
 
     def sequence(self, position: int) -> np.ndarray:
         return self.tokens.read(position * self.span, self.span)
+
+    def __str__(self) -> str:
+        return self.source.describe(self.tokens.documents)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,11 @@ class ValidationSequences:
     def __len__(self) -> int:
         return self._samples
 
+    @property
+    def available(self) -> int:
+        """How many different sequences are held out."""
+        return sum(part.split.held_out for part in self._parts)
+
     def __getitem__(self, index: SupportsIndex) -> np.ndarray:
         number, drawn = self._blend.locate(range(self._samples)[index])
         part = self._parts[number]
@@ -86,23 +94,31 @@ class Corpus:
     Attributes:
         vocab_size: Every id is below it.
         description: One line for the log.
-        fingerprint: Covers the tokens and all else but the seed that decides a sequence, and no path or machine.
+        fingerprint: Covers all that decides a training sequence, apart from the seed. It covers no path or machine.
     """
 
     def __init__(self, parts: Sequence[_Part], weights: Sequence[float] | None, vocab_size: int) -> None:
-        self._parts = parts
-        self._blend = order.Blend(weights or [part.split.training for part in parts])
+        self._parts = [part for part in parts if part.split.training]
+        self._held_out = [part for part in parts if part.split.held_out]
+        own_validation = [part for part in parts if not part.split.training]
+        self._blend = order.Blend(weights or [part.split.training for part in self._parts] or [1])
+        self._held_out_blend = (
+            order.Blend([x.split.held_out for x in own_validation]) if own_validation else self._blend
+        )
         self.vocab_size = vocab_size
 
-        shares = list(zip(parts, self._blend.shares, strict=True))
+        shares = list(zip(self._parts, self._blend.shares, strict=False))
         state = [(part.tokens.digest, part.span, part.split.held_out, str(share)) for part, share in shares]
         self.fingerprint = hashlib.sha256(json.dumps([order.VERSION, vocab_size, state]).encode()).hexdigest()[:32]
 
-        names = [f"{part.source} at {float(share):.1%}" if share < 1 else str(part.source) for part, share in shares]
-        named = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        named = [_listed([f"{part} at {float(share):.1%}" if share < 1 else str(part) for part, share in shares])]
+        named.append(_listed([str(part) for part in own_validation]))
         training = sum(part.split.training * part.span for part in parts)
         held_out = sum(part.split.held_out * part.span for part in parts)
-        self.description = f"{named}: {training:,} training and {held_out:,} held-out tokens, vocabulary {vocab_size:,}"
+        self.description = (
+            f"{', validated on '.join(filter(None, named))}: {training:,} training and {held_out:,} held-out tokens, "
+            f"vocabulary {vocab_size:,}"
+        )
 
     def training(self, seed: int) -> TrainingSequences:
         """An endless data set whose item i depends on `seed` and i alone."""
@@ -112,7 +128,13 @@ class Corpus:
         """Exactly `samples` held-out sequences, which repeat if there are fewer."""
         if samples < 0:
             raise ValueError(f"samples={samples}: use 0 or more")
-        return ValidationSequences(self._parts, self._blend, samples)
+        return ValidationSequences(self._held_out, self._held_out_blend, samples)
+
+    def validation_by_path(self, samples: int) -> dict[str, ValidationSequences]:
+        """The same from each path alone."""
+        return {
+            x.source.path or str(x.source): ValidationSequences([x], order.Blend([1]), samples) for x in self._held_out
+        }
 
     def unigram_entropy(self, samples: int) -> float:
         """The least loss, in nats, that a model blind to context can have on `validation(samples)`."""
@@ -126,32 +148,53 @@ class Corpus:
         return float(frequencies @ np.log(1 / frequencies))
 
 
-def open_corpus(config: DataConfig, sequence_length: int) -> Corpus:
+def open_corpus(
+    config: DataConfig, sequence_length: int, *, training: bool = True, old_selection: bool = False
+) -> Corpus:
     """Checks the data, and tokenises text that is not yet in the cache. Every rank may call this at once.
+
+    Args:
+        training: whether training sequences are needed. If not, a `validation_path` is all that is opened.
+        old_selection: see `fill_sources`.
 
     Raises:
         ConfigError: For anything wrong with the files, the tokenizer or the cache folder.
     """
     if sequence_length < 1:
         raise ConfigError(f"sequence_length={sequence_length}: use 1 or more.")
-    sources = find_sources(config.paths, cache_folder(config))
+    keyed = [(path, "path") for path in config.paths] + [(path, "validation_path") for path in config.validation_paths]
+    entries = [Source(path, kind, key) for (path, key), kind in zip(keyed, config.formats, strict=True)]
+    if config.validation_paths and not training:
+        entries = entries[len(config.paths) :]
+    sources = fill_sources(entries, cache_folder(config), old_selection)
     tokenizer = load_tokenizer(config.tokenizer)
     vocab_size = config.vocab_size or tokenizer.vocab_size
     if vocab_size != tokenizer.vocab_size and (config.tokenizer != "bytes" or any(source.texts for source in sources)):
         reason = f"data.tokenizer={config.tokenizer!r} has {tokenizer.vocab_size} tokens."
-        fix = "Remove data.vocab_size, which is only for .bin/.idx data without its tokenizer."
+        fix = "Remove data.vocab_size, which is only for token files without their tokenizer."
         raise refusal("vocab_size", vocab_size, f"{reason} {fix}")
-    has_jsonl = any(layout(file).is_jsonl for source in sources for file in source.texts)
-    if config.text_key != DataConfig.text_key and not has_jsonl:
-        _log.warning("data.text_key=%r has no effect: no file is named .jsonl, .ndjson or .json.", config.text_key)
+    has_fields = any(source.layout(file).format != "text" for source in sources for file in source.texts)
+    if config.text_key != DataConfig.text_key and not has_fields:
+        _log.warning("data.text_key=%r has no effect: no file is read as JSONL, Parquet or Arrow.", config.text_key)
 
-    span = sequence_length + 1
     parts = {}
-    # Megatron data first: its faults show in seconds, whereas tokenising may take hours.
+    # Token files first: their faults show in seconds, whereas tokenising may take hours.
     for source in sorted(sources, key=lambda source: bool(source.texts)):
         tokens: Tokens = tokenise(source, tokenizer, config) if source.texts else IndexedTokens(source, vocab_size)
-        if len(tokens) < 2 * span:
-            reason = f"has {len(tokens):,} tokens, but one training and one validation sequence need {2 * span:,}."
-            raise source.refusal(f"{reason} Add data, or shorten the sequence length of {sequence_length}.")
-        parts[source] = _Part(source, tokens, order.Split(len(tokens) // span, config.validation_fraction), span)
+        parts[source] = _cut(source, tokens, config, sequence_length + 1)
     return Corpus([parts[source] for source in sources], config.weights, vocab_size)
+
+
+def _cut(source: Source, tokens: Tokens, config: DataConfig, span: int) -> _Part:
+    count, least = len(tokens) // span, 1 if config.validation_paths else 2
+    if count < least:
+        needs = "one sequence needs" if least == 1 else "one training and one validation sequence need"
+        reason = f"has {len(tokens):,} tokens, but {needs} {least * span:,}."
+        raise source.refusal(f"{reason} Add data, or shorten the sequence length of {span - 1}.")
+    if config.validation_paths:
+        return _Part(source, tokens, order.Unsplit(count, held_out=source.key != "path"), span)
+    return _Part(source, tokens, order.Split(count, config.validation_fraction), span)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,9 +1,10 @@
-"""Megatron's .bin/.idx data, read in place by Megatron's own reader."""
+"""Data that is already tokenised, read in place: Megatron's .bin/.idx pairs, and plain arrays such as Olmo's."""
 
 import hashlib
 import itertools
 import struct
 import warnings
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,12 @@ class IndexedTokens:
     """The source's shards, end to end."""
 
     def __init__(self, source: Source, vocab_size: int) -> None:
-        self._shards = [_Shard(source, file, vocab_size) for file in source.shards]
+        self._shards = [
+            (_MegatronShard if source.layout(file).format == "megatron" else _ArrayShard)(source, file, vocab_size)
+            for file in source.shards
+        ]
+        counts = [shard.documents for shard in self._shards]
+        self.documents = sum(counts) if all(counts) else None
         self._starts = [0, *itertools.accumulate(shard.count for shard in self._shards)]
         digests = [shard.inspect(whole=len(self) <= SCANNED_TOKENS) for shard in self._shards]
         self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
@@ -41,31 +47,41 @@ class IndexedTokens:
         return np.concatenate(parts, dtype=np.int64)
 
 
-class _Shard:
+class _Shard(ABC):
+    """One file of ids. It holds no descriptor open, since a blend may have thousands of them."""
+
+    count: int
+    documents = 0  # if the format records them
+    _dtype: np.dtype
+    _size: int  # of the file, in bytes
+
     def __init__(self, source: Source, file: Path, vocab_size: int) -> None:
         self._source, self._file, self._vocab_size = source, file.absolute(), vocab_size
-        index = file.with_suffix(".idx")
-        try:
-            file.open("rb").close()  # Megatron's reader would retry a forbidden file for over a minute.
-            self._reader, self._dtype, self._size = _open_dataset(self._file)
-        except OSError as error:
-            raise source.refusal(f"cannot read {error.filename} ({error.strerror}). Check its permissions.") from error
-        except (AssertionError, IndexError, OverflowError, ValueError, struct.error) as error:
-            raise source.refusal(f"{index} is damaged or is not a Megatron index. Copy or build it again.") from error
+        source.refuse_pointer(file)  # This also finds a forbidden file, which Megatron would retry for over a minute.
+        self._open()
         if self._dtype.kind not in "iu":
             raise source.refusal(f"{file} holds {self._dtype} values. Use a data set of integer token ids.")
-        self.count = self._size // self._dtype.itemsize
         self._check_size()
+
+    @abstractmethod
+    def _open(self) -> None:
+        """Sets `count`, `_dtype` and `_size`."""
+
+    @abstractmethod
+    def _read(self, start: int, count: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _describe_wrong_size(self) -> str: ...
 
     def read(self, start: int, count: int) -> np.ndarray:
         self._check_size()  # Past the end of a file that has shrunk, Megatron's reader returns uninitialised memory.
-        ids = self._reader.read(dtype=self._dtype.type, count=count, offset=start * self._dtype.itemsize)
+        ids = self._read(start, count)
         if (lowest := int(ids.min())) < 0:
             raise self._source.refusal(f"{self._file} holds the negative id {lowest}. Build it again.")
         if (highest := int(ids.max())) >= self._vocab_size:
             reason = f"{self._file} holds the id {highest}, beyond a vocabulary of {self._vocab_size}."
             fix = "Set data.tokenizer to the tokenizer that made it, or data.vocab_size to that tokenizer's size."
-            raise self._source.refusal(f"{reason} {fix}")
+            raise self._source.refusal(f"{reason} {fix} It was read as {self._dtype.name}.")
         return ids
 
     def inspect(self, whole: bool) -> str:
@@ -81,15 +97,77 @@ class _Shard:
 
     def _check_size(self) -> None:
         if (size := self._file.stat().st_size) != self._size:
-            reason = f"{self._file} has {size:,} bytes where its .idx describes {self._size:,}."
-            raise self._source.refusal(f"{reason} It is truncated or belongs to another index; copy both again.")
+            raise self._source.refusal(f"{self._file} has {size:,} bytes {self._describe_wrong_size()}")
 
 
-def _open_dataset(file: Path) -> tuple[Any, np.dtype, int]:
-    """Megatron's reader for the .bin file, the type of its ids, and the size in bytes that the index expects.
+class _MegatronShard(_Shard):
+    def _open(self) -> None:
+        index = self._file.with_suffix(".idx")
+        self._source.refuse_pointer(index)
+        try:
+            self._reader, self._dtype, self._size, self.documents = _open_dataset(self._file)
+        except (AssertionError, IndexError, OverflowError, ValueError, struct.error) as error:
+            reason = f"{index} is damaged or is not a Megatron index. Copy or build it again."
+            raise self._source.refusal(reason) from error
+        self.count = self._size // self._dtype.itemsize
+
+    def _read(self, start: int, count: int) -> np.ndarray:
+        return self._reader.read(dtype=self._dtype.type, count=count, offset=start * self._dtype.itemsize)
+
+    def _describe_wrong_size(self) -> str:
+        return f"where its .idx describes {self._size:,}. It is truncated or belongs to another index; copy both again."
+
+
+class _ArrayShard(_Shard):
+    """A NumPy file, or bare little-endian ids. Olmo's files are bare although they are named .npy."""
+
+    def _open(self) -> None:
+        with self._file.open("rb") as stream:
+            has_header = stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+        if has_header:
+            self._open_numpy()
+            return
+        named = self._source.layout(self._file).format
+        # Olmo writes the narrowest type that holds the vocabulary.
+        narrowest = "uint16" if self._vocab_size <= 2**16 else "uint32"
+        self._dtype, self._offset = np.dtype(narrowest if named == "array" else named).newbyteorder("<"), 0
+        self.count = self._file.stat().st_size // self._dtype.itemsize
+        self._size = self.count * self._dtype.itemsize
+        # The opposite mistake gives ids beyond the vocabulary, which `read` refuses.
+        if self._dtype.itemsize == 2 and self.count >= 16:
+            upper_halves = self._read(0, min(self.count, _PROBE))[1::2]
+            if named == "array" and upper_halves.max() <= 3:
+                raise self._source.refusal(
+                    f"{self._file} looks like uint32, but a vocabulary of {self._vocab_size} implies uint16. Set "
+                    "data.tokenizer to the tokenizer that made it, or data.format to its type."
+                )
+
+    def _open_numpy(self) -> None:
+        try:
+            array = np.load(self._file, mmap_mode="r", allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            reason = f"{self._file} is a damaged NumPy file, or holds Python objects ({error})."
+            raise self._source.refusal(f"{reason} Copy it again, or save it as integer token ids.") from error
+        if not array.flags.c_contiguous:
+            raise self._source.refusal(f"{self._file} is stored column by column. Save it in C order.")
+        self._dtype, self._offset, self.count = array.dtype, array.offset, array.size
+        self._size = array.offset + array.nbytes
+
+    def _read(self, start: int, count: int) -> np.ndarray:
+        return np.fromfile(self._file, self._dtype, count, offset=self._offset + start * self._dtype.itemsize)
+
+    def _describe_wrong_size(self) -> str:
+        return (
+            f"where {self.count:,} ids of {self._dtype.name} take {self._size:,}. It is truncated, or of another "
+            "type; copy it again, or set data.format."
+        )
+
+
+def _open_dataset(file: Path) -> tuple[Any, np.dtype, int, int]:
+    """Megatron's reader for the .bin file, the type of its ids, the bytes that the index expects, and its documents.
 
     Megatron writes sequences back to back, so the index has nothing more to tell. Dropping it, and reading without
-    a memory map, leaves no descriptor open: a blend may have thousands of shards.
+    a memory map, leaves no descriptor open.
     """
     with warnings.catch_warnings(action="ignore"):  # About optional GPU libraries, which reading does not need.
         from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -101,4 +179,4 @@ def _open_dataset(file: Path) -> tuple[Any, np.dtype, int]:
     dataset = Dataset(str(file.with_suffix("")), mmap=False)
     index, dtype = dataset.index, np.dtype(dataset.index.dtype)
     size = int(index.sequence_pointers[-1]) + int(index.sequence_lengths[-1]) * dtype.itemsize if len(index) else 0
-    return dataset.bin_reader, dtype, size
+    return dataset.bin_reader, dtype, size, max(len(index.document_indices) - 1, 0)

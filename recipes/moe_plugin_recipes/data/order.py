@@ -47,6 +47,19 @@ class Split:
         return index + self._training_before[bisect_right(self._held_out_before, index) - 1]
 
 
+class Unsplit:
+    """All `count` sequences serve one purpose. It stands in for a `Split` where validation has data of its own."""
+
+    def __init__(self, count: int, held_out: bool) -> None:
+        self.training, self.held_out = (0, count) if held_out else (count, 0)
+
+    def training_position(self, index: int) -> int:
+        return index
+
+    def held_out_position(self, index: int) -> int:
+        return index
+
+
 class Blend:
     """Interleaves parts by weight. In every prefix, each of n parts is within ceil(log2 n) / 2 items of its share."""
 

@@ -1,55 +1,97 @@
-"""Which files an entry of `data.path` stands for. Nothing here opens one."""
+"""Which files an entry of `data.path` stands for."""
 
+import dataclasses
 import glob
 import os
 import sys
 import sysconfig
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_plugin.errors import ConfigError
+from moe_plugin_recipes.data import datasets
 from moe_plugin_recipes.data.config import refusal
+from moe_plugin_recipes.data.formats import NAMES, Layout, is_pointer, layout
 
 _SYSTEM_LITTER = frozenset({"__macosx", "__pycache__", "desktop.ini", "thumbs.db"})
-_NARROW = "set data.path to a pattern such as 'folder/**/*.txt'"
 
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of `data.path`: text files or Megatron shards, never both, in the order they are read."""
+    """One entry of `data.path` or `data.validation_path`. It has text or tokens, never both, in reading order."""
 
     path: str | None
+    format: str = "auto"
+    key: str = "path"  # the key of `data` that names it
     texts: tuple[Path, ...] = ()
-    shards: tuple[Path, ...] = ()  # The .bin files; each has its .idx.
-    left_out: int = 0  # Hidden entries and empty files.
+    shards: tuple[Path, ...] = ()  # Token arrays, or Megatron's .bin files, each of which has its .idx.
+    left_out: tuple[tuple[str, int], ...] = ()  # Each reason, and how many entries it applies to.
+
+    def layout(self, file: Path) -> Layout:
+        return layout(file, self.format)
 
     def refusal(self, reason: str) -> ConfigError:
-        return refusal("path", self.path, reason)
+        return refusal(self.key, self.path, reason)
+
+    def refuse_pointer(self, file: Path) -> None:
+        try:
+            if not is_pointer(file):
+                return
+        except OSError as error:
+            raise self.refusal(f"cannot read {file} ({error.strerror}). Check its permissions.") from error
+        fix = "Fetch the data with git lfs pull"
+        if self.layout(file).format == "text":
+            fix += ", or set data.format=text if this is the text to train on"
+        raise self.refusal(f"{file} is a Git LFS pointer, not the data that it stands for. {fix}.")
+
+    def describe(self, documents: int | None) -> str:
+        kinds = Counter(NAMES[self.layout(file).format] for file in self.texts + self.shards)
+        facts = [_counted(count, f"{kind} file") for kind, count in kinds.items()]
+        facts += [_counted(documents, "document")] if documents else []
+        facts += [f"{count:,} {reason} left out" for reason, count in self.left_out if count]
+        return f"{self} ({', '.join(facts)})"
 
     def __str__(self) -> str:
-        name = "Python's standard library" if self.path is None else repr(self.path)
-        return f"{name} ({self.left_out} hidden or empty left out)" if self.left_out else name
+        return "Python's standard library" if self.path is None else repr(self.path)
 
 
 def find_sources(paths: Sequence[str | None], cache: Path) -> list[Source]:
-    """The files of each path. The folder `cache` is passed over, should it lie among them."""
+    """The files of each path, in the formats that their names give."""
+    return fill_sources([Source(path) for path in paths], cache)
+
+
+def fill_sources(entries: Sequence[Source], cache: Path, old_selection: bool = False) -> list[Source]:
+    """`entries` with their files. The folder `cache` is passed over, should it lie among them.
+
+    Args:
+        old_selection: choose as release 0.1 did, to resume its runs: a pattern skips the folders that it matches,
+            and a dataset's card and held-out splits are data.
+    """
     sources = []
-    seen: set[Path] = set()
-    for path in paths:
+    seen: dict[Path, Source] = {}
+    for entry in entries:
         try:
-            source = _standard_library() if path is None else _find(path, Path(os.path.realpath(cache)))
+            real_cache = Path(os.path.realpath(cache))
+            source = _standard_library() if entry.path is None else _find(entry, real_cache, old_selection)
         except OSError as error:
             reason = f"cannot read {error.filename} ({error.strerror}). Check its permissions and links."
-            raise refusal("path", path, reason) from error
+            raise entry.refusal(reason) from error
         for file in source.texts + source.shards:
             # A second copy would be split differently, and so put held-out text into training.
             if (real := file.resolve()) in seen:
+                if seen[real].key != source.key:
+                    raise source.refusal(f"{file} is also in data.path, and would be trained on. Leave it out of one.")
                 raise source.refusal(f"{file} is included twice. Include it once; data.weights sets its share.")
-            seen.add(real)
+            seen[real] = source
         sources.append(source)
     return sources
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _standard_library() -> Source:
@@ -61,51 +103,69 @@ def _standard_library() -> Source:
     return Source(None, texts=tuple(files))
 
 
-def _find(path: str, cache: Path) -> Source:
-    entries = [entry for root in _roots(path) for entry in _walk(path, root, cache)]
-    files = sorted((entry for entry in entries if entry is not None), key=_position)
-    halves = [file for file in files if file.suffix.lower() in (".bin", ".idx")]
-    texts = [file for file in files if file.suffix.lower() not in (".bin", ".idx") and file.stat().st_size]
-    shards = dict.fromkeys(_shard(path, half) for half in halves)
+def _find(source: Source, cache: Path, old_selection: bool) -> Source:
+    name = os.path.expanduser(source.path or "")
+    entries = [entry for root in _roots(source, name, old_selection) for entry in _walk(source, root, cache)]
+    found = sorted((entry for entry in entries if entry is not None), key=_position)
+    files = [file for file in found if _is_megatron(source, file) or file.stat().st_size]
+    left_out = {"hidden or empty": len(entries) - len(files)}
+    if not old_selection and not os.path.isfile(name):
+        selection = datasets.select(name, files, source.format, validation=source.key != "path")
+        files, left_out = selection.files, left_out | selection.left_out
+    tokens = [file for file in files if source.layout(file).is_tokens]
+    texts = [file for file in files if not source.layout(file).is_tokens]
+    shards = dict.fromkeys(_shard(source, file) if _is_megatron(source, file) else file for file in tokens)
     if shards and texts:
-        reason = f"holds both Megatron data ({halves[0]}) and other files ({texts[0]})."
-        raise refusal("path", path, f"{reason} Choose one kind with a pattern such as 'folder/*.bin'.")
+        reason = f"holds both {NAMES[source.layout(tokens[0]).format]} data ({tokens[0]}) and other files ({texts[0]})."
+        raise source.refusal(f"{reason} Choose one kind with a pattern such as 'folder/*{tokens[0].suffix}'.")
     if not shards and not texts:
-        what = "the file is empty" if os.path.isfile(os.path.expanduser(path)) else "all there is empty or hidden"
-        raise refusal("path", path, f"no data: {what}. Point it at text, JSONL or Megatron .bin/.idx files.")
-    return Source(path, tuple(texts), tuple(shards), left_out=len(entries) - len(texts) - len(halves))
+        what = " or ".join(reason for reason, count in left_out.items() if count and reason != "hidden or empty")
+        what = "the file is empty" if os.path.isfile(name) else f"all there is {what or 'empty or hidden'}"
+        raise source.refusal(f"no data: {what}. Point it at text, JSONL, Parquet, Arrow or token files.")
+    return dataclasses.replace(source, texts=tuple(texts), shards=tuple(shards), left_out=tuple(left_out.items()))
 
 
-def _roots(path: str) -> list[Path]:
-    name = os.path.expanduser(path)
+def _is_megatron(source: Source, file: Path) -> bool:
+    return source.layout(file).format == "megatron"
+
+
+def _roots(source: Source, name: str, old_selection: bool) -> list[Path]:
     prefixed = [Path(name + suffix) for suffix in (".bin", ".idx") if os.path.lexists(name + suffix)]
     if os.path.lexists(name):
         if len(prefixed) == 2:
-            raise refusal("path", path, f"is also a Megatron prefix. Write {path}.bin for that, or rename one of them.")
+            raise source.refusal(f"is also a Megatron prefix. Write {source.path}.bin for that, or rename one of them.")
         return [Path(name)]
     if prefixed:
         return prefixed
-    # Only files, as `folder/**` also matches the folders that hold them.
-    if matches := [Path(match) for match in glob.glob(name, recursive=True) if not os.path.isdir(match)]:
-        return matches
-    fix = "Copy it to a mounted file system." if "://" in path else "Check the spelling and the working folder."
-    raise refusal("path", path, f"no file, folder or Megatron prefix matches {os.path.abspath(name)}. {fix}")
+    matches = {Path(match) for match in glob.glob(name, recursive=True)}
+    if old_selection:
+        matches = {match for match in matches if not match.is_dir()}
+    else:  # `folder/**` matches both a folder and what lies in it.
+        matches = {match for match in matches if matches.isdisjoint(match.parents) and not _is_litter(match)}
+    if matches:
+        return sorted(matches)
+    fix = "Copy it to a mounted file system." if "://" in name else "Check the spelling and the working folder."
+    raise source.refusal(f"no file, folder or Megatron prefix matches {os.path.abspath(name)}. {fix}")
 
 
-def _walk(path: str, entry: Path, cache: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path | None]:
+def _is_litter(entry: Path) -> bool:
+    return entry.name.lower() in _SYSTEM_LITTER
+
+
+def _walk(source: Source, entry: Path, cache: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path | None]:
     """The files at or under `entry`, following links, with a None for each hidden entry."""
     if entry.is_file():
         yield entry
     elif not entry.is_dir():
-        raise refusal("path", path, f"{entry} is a broken link, a pipe or a device. Put a regular file in its place.")
+        raise source.refusal(f"{entry} is a broken link, a pipe or a device. Put a regular file in its place.")
     elif (real := entry.resolve()) in parents:
-        raise refusal("path", path, f"{entry} links to a folder that contains it. Remove the link.")
+        raise source.refusal(f"{entry} links to a folder that contains it. Remove the link.")
     elif real != cache:
         for child in entry.iterdir():
-            if child.name.startswith(".") or child.name.lower() in _SYSTEM_LITTER:
+            if child.name.startswith(".") or _is_litter(child):
                 yield None
             else:
-                yield from _walk(path, child, cache, (*parents, real))
+                yield from _walk(source, child, cache, (*parents, real))
 
 
 def _position(file: Path) -> tuple[list[str], Path]:
@@ -113,12 +173,14 @@ def _position(file: Path) -> tuple[list[str], Path]:
     return [unicodedata.normalize("NFC", part) for part in file.parts], file
 
 
-def _shard(path: str, half: Path) -> Path:
+def _shard(source: Source, half: Path) -> Path:
     """The .bin file of the pair that `half` belongs to."""
     if not half.suffix.islower():
-        raise refusal("path", path, f"Megatron reads only lower-case .bin and .idx names. Rename {half}.")
+        raise source.refusal(f"Megatron reads only lower-case .bin and .idx names. Rename {half}.")
     for needed in (half.with_suffix(".bin"), half.with_suffix(".idx")):
         if not needed.is_file():
-            reason = f"{half} has no {needed.name} beside it. Megatron data needs both; if it is not that, {_NARROW}."
-            raise refusal("path", path, reason)
+            raise source.refusal(
+                f"{half} has no {needed.name} beside it, and Megatron data needs both. For a raw array of token ids, "
+                "set data.format to uint16 or uint32; leave other files out with a pattern such as 'folder/**/*.txt'."
+            )
     return half.with_suffix(".bin")

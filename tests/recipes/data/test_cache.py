@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from moe_plugin.errors import StorageError
 from moe_plugin_recipes.data.cache import HASHED_BYTES
 
 OPEN = "import sys; from moe_plugin_recipes.data import *; print(open_corpus(DataConfig(sys.argv[1]), 16).fingerprint)"
@@ -57,7 +58,7 @@ def test_cache_is_reused_until_the_file_changes_even_with_its_size_and_date_kept
 def test_same_bytes_read_another_way_are_tokenised_again(corpus):
     for name in ("a.jsonl", "a.txt"):
         Path(name).write_text('{"text": "aaaa", "title": "bbbb"}\n' * 100)
-    readings = [corpus("a.jsonl"), corpus("a.jsonl", text_key="title"), corpus("a.txt")]
+    readings = [corpus("a.jsonl"), corpus("a.jsonl", text_key="title"), corpus("a.txt", format="text")]
     assert [chr(data.training(0)[0].max()) for data in readings[:2]] == ["a", "b"]
     assert len({data.fingerprint for data in readings}) == 3
 
@@ -71,6 +72,45 @@ def test_truncated_cache_is_rebuilt(corpus, prose, keep):
     os.truncate(file, keep)
     corpus("a")
     assert file.read_bytes() == whole
+
+
+def zero_a_block(file, at):
+    with open(file, "r+b") as stream:
+        stream.seek(at)
+        stream.write(bytes(8))
+
+
+@pytest.mark.parametrize(("suffix", "at"), [("tokens", 20_000), ("tokens", 30), ("checksums", 40)])
+def test_a_cache_with_a_zeroed_block_is_repaired_at_the_start(corpus, prose, suffix, at):
+    Path("a").write_text(prose(5000))
+    first, (file,) = corpus("a").fingerprint, cached("tokens")
+    whole = file.read_bytes()
+    zero_a_block(cached(suffix)[0], at)
+    data = corpus("a", length=16)
+    assert (data.fingerprint, file.read_bytes()) == (first, whole)
+    assert all(len(data.training(0)[index]) == 17 for index in range(len(whole) // 17))
+
+
+def test_a_zeroed_block_in_a_large_cache_stops_the_read_and_the_next_start_repairs_it(corpus, monkeypatch):
+    monkeypatch.setattr("moe_plugin_recipes.data.cache.HASHED_BYTES", 0)
+    Path("a").write_text("a" * 100_000)
+    corpus("a")
+    zero_a_block(cached("tokens")[0], 50_000)
+    with pytest.raises(StorageError, match="is damaged near token"):
+        list(map(corpus("a", length=999).training(0).__getitem__, range(98)))
+    repaired = corpus("a", length=999).training(0)
+    assert all((repaired[index] == ord("a")).all() for index in range(98))
+
+
+def test_an_entry_of_the_first_release_is_checked_and_kept(corpus):
+    Path("a").write_text("a" * 1000)
+    corpus("a")
+    (file,) = cached("tokens")
+    assert file.name == "30d9a94fcc4fadfffbb5004d6ce315e1.tokens"
+    cached("checksums")[0].unlink()
+    written = file.stat().st_mtime_ns
+    assert corpus("a").training(0)[0].tolist() == [ord("a")] * 17
+    assert file.stat().st_mtime_ns == written
 
 
 def test_run_outlives_its_cache(corpus):

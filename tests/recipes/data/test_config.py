@@ -14,6 +14,8 @@ from moe_plugin_recipes.data import DataConfig
         *[("vocab_size", value) for value in (0, 2.5, 2**40)],
         *[("validation_fraction", value) for value in (0, 1, float("nan"), "0.1")],
         ("cache_dir", ""),
+        *[("format", value) for value in ("csv", ("text",), None)],
+        *[("validation_path", value) for value in ("", (), 7)],
     ],
 )
 def test_impossible_value_is_named_with_its_key(key, value):
