@@ -1,9 +1,10 @@
 """A shipped name or a YAML file, with `key=value` overrides → a `Recipe`; and back to YAML."""
 
 import dataclasses
-import hashlib
 import itertools
 import json
+import os
+import re
 import typing
 from collections.abc import Sequence
 from importlib import resources
@@ -12,16 +13,22 @@ from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from moe_plugin.config.fields import build
 from moe_plugin.config.presets import PRESET_KEYS, with_preset
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin_recipes.recipe import Model, Recipe
+from moe_plugin_recipes.run_names import default_run_dir
 
 MAX_RECIPE_BYTES = 2**20
 MAX_RECIPE_VALUES = 10_000
 _SHIPPED = resources.files("moe_plugin_recipes") / "shipped"
+_PATH_KEYS = (
+    *("run_dir", "train.init_from", "train.resume_from"),
+    *("data.path", "data.validation_path", "data.tokenizer", "data.cache_dir"),
+)
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
 
 
 def shipped_recipes() -> list[str]:
@@ -34,17 +41,19 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         tree = parse_recipe(name)
         if any(o.startswith("moe.preset=") and o != "moe.preset=null" for o in overrides):
             _forget_conventions(tree)
-        for override in overrides:
-            apply_override(tree, override)
+        overridden = {override: apply_override(tree, override) for override in overrides}
         values = _resolved(tree, Path(name).expanduser().parent.absolute())
     except MissingMandatoryValue as error:
         raise ConfigError(
             f"{error.full_key} has no default in {name}; add {error.full_key}=... to the command."
         ) from None
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key or name}: {str(error).splitlines()[0]}") from None
+        hint = ". An environment variable is written $NAME in a path, or ${oc.env:NAME} anywhere."
+        hint = hint if isinstance(error, InterpolationKeyError) else ""
+        raise ConfigError(f"{error.full_key or name}: {str(error).splitlines()[0]}{hint}") from None
+    _expand_paths(values)
     if values.get("run_dir") is None:
-        values["run_dir"] = _default_run_dir(name, overrides)
+        values["run_dir"] = default_run_dir(name, shipped_recipes(), overrides, overridden)
     return build_recipe(values)
 
 
@@ -57,17 +66,25 @@ def _resolved(tree: DictConfig, folder: Path) -> dict[str, Any]:
     return values
 
 
-def _default_run_dir(name: str, overrides: Sequence[str]) -> str:
-    """`runs/NAME` belongs to the shipped NAME, or else to `./NAME.yaml`. Any other file adds its path to the hash."""
-    file, words = Path(name).expanduser(), list(overrides)
-    if name.lower() not in shipped_recipes():
-        file = file.parent.resolve() / file.name
-        if file.is_relative_to(Path.cwd()):  # As `runs/` is, so that a project can move with its runs.
-            file = file.relative_to(Path.cwd())
-        if str(file) != f"{file.stem}.yaml" or file.stem.lower() in shipped_recipes():
-            words.append(str(file))
-    tag = "-" + hashlib.sha256(json.dumps(words).encode()).hexdigest()[:8] if words else ""
-    return f"runs/{file.stem}{tag}"
+def _expand_paths(values: dict[str, Any]) -> None:
+    """A shell expands `$NAME` on the command line, so people expect the same of a path in a file."""
+
+    def expanded(key: str, path: Any) -> Any:
+        if isinstance(path, list):
+            return [expanded(key, item) for item in path]
+        if not isinstance(path, str) or os.path.lexists(path):
+            return path
+        if unset := [name for name in _VARIABLE.findall(path) if not os.environ.get(name)]:
+            raise ConfigError(f"{key}={path!r} uses ${unset[0]}, which is not set; export it, or write the path out.")
+        if os.path.expanduser(path).startswith("~"):
+            raise ConfigError(f"{key}={path!r} begins with the home of an unknown user; write the path out.")
+        return _VARIABLE.sub(lambda match: os.environ[match[1]], path)
+
+    for key in _PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        owner = values.get(section) if section else values
+        if isinstance(owner, dict) and name in owner:
+            owner[name] = expanded(key, owner[name])
 
 
 def build_recipe(values: dict[str, Any]) -> Recipe:
@@ -111,7 +128,7 @@ def parse_recipe(name: str) -> DictConfig:
                 f"Recipe {name!r} is over the limit of {MAX_RECIPE_VALUES} keys and values; name many data files by "
                 "a folder or a pattern."
             )
-        tree = OmegaConf.create(text) if isinstance(root, yaml.MappingNode) else None
+        tree = OmegaConf.create(_decimal(text)) if isinstance(root, yaml.MappingNode) else None
     except FileNotFoundError:
         raise ConfigError(
             f"Recipe {name!r} is neither shipped nor a file. {nearest(name, shipped_recipes())}"
@@ -141,17 +158,33 @@ def _too_many_values(root: yaml.Node | None) -> bool:
     return False
 
 
-def apply_override(tree: DictConfig, override: str) -> None:
+def apply_override(tree: DictConfig, override: str) -> Any:
+    """Returns the value as it was read."""
     key, equals, text = override.partition("=")
     if not (equals and key and text):
         raise ConfigError(f"{override!r} is not an override; write key=value, such as train.steps=100.")
     try:
         # A path such as 007 or `a: b` stays text.
         verbatim = _takes_text(key) and text != "null" and not text.startswith(("[", "{", '"', "'"))
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([] if verbatim else [f"value={text}"]))
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([] if verbatim else [f"value={_decimal(text)}"]))
         OmegaConf.update(tree, key, parsed.get("value", text))
     except (yaml.YAMLError, ValueError, TypeError, IndexError, RecursionError) as error:
         raise ConfigError(f"{key}={text!r} cannot be read: {_problem(error)}.") from None
+    return parsed.get("value", text)
+
+
+def _decimal(text: str) -> str:
+    """YAML 1.1 reads 010 as octal, and 1:30 in base 60. This makes the first 10, and the second text."""
+    for token in reversed(list(yaml.scan(text, yaml.SafeLoader))):
+        if isinstance(token, yaml.ScalarToken) and token.plain:
+            if number := re.fullmatch(r"([-+]?)0[0_]*(\d[\d_]*)", token.value):
+                written = number[1] + number[2]
+            elif re.fullmatch(r"[-+]?\d[\d_]*(:\d+)+(\.[\d_]*)?", token.value):
+                written = f"'{token.value}'"
+            else:
+                continue
+            text = text[: token.start_mark.index] + written + text[token.end_mark.index :]
+    return text
 
 
 def _takes_text(key: str) -> bool:

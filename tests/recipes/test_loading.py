@@ -1,5 +1,7 @@
 """Recipes as people write and save them."""
 
+import hashlib
+import json
 from pathlib import Path
 
 import pytest
@@ -162,3 +164,60 @@ def test_a_launcher_gives_the_ranks(monkeypatch):
     assert (parallel.ranks_per_node, parallel.node_count, parallel.replicas) == (4, 2, 8)
     with pytest.raises(ConfigError, match=r"parallel\.devices=2 differs from the launcher's 4"):
         load_recipe("olmo-tiny", ["parallel.devices=2"])
+
+
+@pytest.mark.parametrize(("written", "number"), [("010", 10), ("08", 8), ("+0_17", 17), ("00", 0), ("0x10", 16)])
+def test_a_leading_zero_does_not_make_a_number_octal(written, number, tmp_path):
+    typed = load_recipe("olmo-tiny", [f"train.seed={written}", f"moe.bias.rate=[[{written},0.010]]"])
+    saved = load(tmp_path, f"\ufeff# é\r\n{RECIPE}train: {{seed: {written}, steps: 0100}}\ndata: {{path: '010'}}\n")
+    assert (typed.train.seed, typed.moe.bias.rate) == (number, ((number, 0.01),))
+    assert (saved.train.seed, saved.train.steps, saved.data.path) == (number, 100, "010")
+
+
+def test_a_colon_does_not_make_a_number_sexagesimal():
+    with pytest.raises(ConfigError, match=r"train\.steps='1:30' must be a whole number"):
+        load_recipe("olmo-tiny", ["train.steps=1:30"])
+
+
+def test_environment_variables_in_paths_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    text = RECIPE.replace("out", "$SCRATCH/run") + "data: {path: [$SCRATCH/a, b$], text_key: $SCRATCH}\n"
+    recipe = load(tmp_path, text, "train.init_from=$SCRATCH/old")
+    assert (recipe.run_dir, recipe.train.init_from) == ("/scratch/run", "/scratch/old")
+    assert (recipe.data.path, recipe.data.text_key) == (("/scratch/a", "b$"), "$SCRATCH")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("$SCRATCH/run", "uses $SCRATCH, which is not set"), ("${SCRATCH}/run", "${oc.env:NAME}"), ("~no-one/a", "home")],
+)
+def test_a_path_that_cannot_be_expanded_is_refused(path, cause, tmp_path, monkeypatch):
+    monkeypatch.delenv("SCRATCH", raising=False)
+    with pytest.raises(ConfigError) as caught:
+        load(tmp_path, RECIPE.replace("out", path))
+    assert "run_dir" in str(caught.value) and cause in str(caught.value)
+
+
+def test_a_folder_that_really_has_a_dollar_in_its_name_is_kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("$HOME/run").mkdir(parents=True)
+    assert load_recipe("olmo-tiny", ["run_dir=$HOME/run"]).run_dir == "$HOME/run"
+
+
+def folder_of(overrides):
+    return load_recipe("olmo-tiny", overrides.split()).run_dir
+
+
+def test_the_same_overrides_in_another_order_or_spelling_are_the_same_run():
+    assert folder_of("train.steps=1000 train.lr=0.001 log.progress=false") == folder_of(
+        "log.progress=False train.lr=1e-3 train.steps=1e3"
+    )
+    assert folder_of("moe.merge=olmo moe.merge.routed=2") != folder_of("moe.merge.routed=2 moe.merge=olmo")
+
+
+def test_a_folder_that_the_first_release_named_is_found_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    typed = ["train.steps=5", "train.lr=1e-3", "data.path=a"]
+    released = f"runs/olmo-tiny-{hashlib.sha256(json.dumps(typed).encode()).hexdigest()[:8]}"
+    Path(released).mkdir(parents=True)
+    assert folder_of(" ".join(typed)) == folder_of(" ".join(reversed(typed))) == released
