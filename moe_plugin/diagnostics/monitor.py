@@ -102,6 +102,7 @@ class Monitor:
         alarm = Alarm(layers, self.options.alarm)
         try:
             self._writer = RoutingWriter(self.folder, layers, step)
+            alarm.save_thresholds(self.folder)
             alarm.replay(read_routing(self.folder))
         except OSError as error:
             return ConfigError(f"{str(self.folder)!r} cannot be written: {error.strerror}. Choose another folder.")

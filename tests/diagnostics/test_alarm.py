@@ -7,7 +7,7 @@ import torch
 
 from moe_plugin import Step
 from moe_plugin.diagnostics import Monitor
-from moe_plugin.diagnostics.alarm import Alarm
+from moe_plugin.diagnostics.alarm import Alarm, read_thresholds
 from tests.diagnostics.constructions import COLLAPSED, HEALTHY, dead_experts, scripted, six_tokens, table_20, watch
 
 
@@ -24,6 +24,19 @@ def test_the_constructions_fire_once(tmp_path, caplog, scores, top_k):
     assert (finding.step, finding.layer, finding.kind) == (50, "moe", "gerrymandering")
     assert f"{record['centred_product'][4, 0]:.3f}" in finding.evidence and str(finding) in caplog.text
     assert Alarm(record.layers).replay(record) == [finding]
+
+
+@pytest.mark.parametrize(("winners", "expected"), [(11, []), (13, ["gerrymandering"])])
+def test_a_negative_centred_product_is_no_fault_while_load_is_nearly_even(tmp_path, winners, expected):
+    scores = torch.tensor([[0.51, 0.49]] * winners + [[0.0, 1.0]] * (20 - winners))
+    record = watch(tmp_path, [scores] * 8, 1)
+    assert record["centred_product"].max() < -0.04 and record["imbalance"][0, 0] == pytest.approx(winners / 10)
+    assert kinds(record.alarms) == expected
+
+
+def test_a_monitor_stores_its_thresholds_for_the_report(tmp_path):
+    watch(tmp_path, [six_tokens()], 1, alarm={"drop_rate": 0.3})
+    assert read_thresholds(tmp_path).drop_rate == 0.3
 
 
 def test_a_drift_fires_long_before_imbalance_doubles_and_health_does_not(tmp_path):

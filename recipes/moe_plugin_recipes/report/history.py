@@ -1,6 +1,7 @@
 """A run's intervals as one sequence, reduced without loading any array whole."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import warnings
@@ -10,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from moe_plugin import ConfigError
-from moe_plugin.diagnostics.files import RoutingRecord, read_routing
+from moe_plugin.diagnostics.alarm import ARRAYS, Alarm, read_thresholds
+from moe_plugin.diagnostics.files import Finding, RoutingRecord, read_routing
 from moe_plugin.diagnostics.names import METRICS
 
 MOST_BYTES = 2**27  # read from any one large array for one picture
@@ -21,7 +23,7 @@ class History:
 
     def __init__(self, folder: Path) -> None:
         routing = folder / "routing" if (folder / "routing" / "header.json").is_file() else folder
-        newest = read_routing(routing)
+        newest, self._thresholds = read_routing(routing), read_thresholds(routing)
         aside = [read_routing(header.parent) for header in routing.glob("until-step-*/header.json")]
         records = sorted(filter(len, aside), key=lambda record: record["steps"][-1], reverse=True)
         self.parts: list[tuple[RoutingRecord, int]] = []  # each with the number of its intervals that count
@@ -81,6 +83,21 @@ class History:
             self.thinned = True
             chosen = chosen[((np.arange(most) + 0.5) * len(chosen) / most).astype(int)]
         return self.rows(name, chosen).sum(0, dtype=np.float64) * (len(intervals) / max(len(chosen), 1))
+
+    def faults(self) -> list[Finding]:
+        """What the alarm's rules find at the run's end, and any scores that were not finite.
+
+        The end of a short run is all that there is to judge, so nothing waits for a warm-up, and `patience` is at most
+        half the run.
+        """
+        patience = min(self._thresholds.patience, math.ceil(self.lengths.sum() / 2))
+        alarm, fired = Alarm(self.layers, dataclasses.replace(self._thresholds, warmup=0, patience=patience)), []
+        for window in self.windows(math.ceil(len(self) / 64)):
+            arrays = {name: self.rows(name, window) for name in ARRAYS}
+            for index, metrics in enumerate(self.rows("metrics", window)):
+                interval = {name: rows[index] for name, rows in arrays.items()}
+                fired += alarm.update(interval | dict(zip(METRICS, metrics.T, strict=True)))
+        return [finding for finding in fired if finding.kind == "nonfinite_scores"] + alarm.lasting()
 
     def same_ranks_since(self) -> int:
         """The first interval from which arrays by rank can be added up."""

@@ -59,6 +59,7 @@ class Run:
             self.hottest = int(np.nan_to_num(self.over("imbalance", self.late)).argmax())
             self.hottest_load = self._layer_load(windows, self.hottest)  # [P,N]
             self.drops = self._drops(dropping, by_rank) if len(dropping) else None
+        self.faults = history.faults()
         self.thinned = history.thinned
         self.logged = _step_log(folder / "metrics.jsonl")
 

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from moe_plugin.diagnostics.files import Finding
 from moe_plugin_recipes.report.history import quietly
 from moe_plugin_recipes.report.run import Run
 
 FEWEST_INTERVALS = 5  # for a trend
-DROPPING = 0.01
-ANTI_ALIGNED = -0.02  # Table 20's healthy runs lie within 0.003 of zero, and its collapsed one at −0.12.
-RISE = 1.2
-ENOUGH_REQUESTS = 100  # for each expert, so that having none is not chance
+RISE = 1.2  # This only words a trend. What counts as a problem is up to `moe_plugin.diagnostics.alarm`.
 
 
 @dataclass(frozen=True)
@@ -65,10 +63,9 @@ def judge(run: Run) -> Verdict:
             {name: float(across(run.over(name, points))) for name, across in FIGURES.items()}
             for points in (run.early, run.late)
         )
-        gamed = _gerrymandered(run)
-        problems = _alarms(run)
-        # The alarm sits out a warm-up, and can be silenced.
-        problems += [seen for seen in _observed(run, gamed) if seen.kind not in {known.kind for known in problems}]
+        lasting = [x for x in run.faults if run.intervals >= FEWEST_INTERVALS or x.kind == "nonfinite_scores"]
+        problems = _problems(run, lasting)
+        gamed = sum(finding.kind == "gerrymandering" for finding in lasting)
         answers = _admitted(run, late), _bottlenecks(run), _balance(run, early, late, gamed)
     if problems:
         status, headline = "attention", f"Needs attention: {_listed([problem.title for problem in problems])}."
@@ -85,65 +82,20 @@ def judge(run: Run) -> Verdict:
     return Verdict(status, headline, tuple(problems), *answers, (run.first_step, int(run.steps[-1])), *known)
 
 
-def _alarms(run: Run) -> list[Problem]:
+def _problems(run: Run, lasting: list[Finding]) -> list[Problem]:
+    """One of each kind: the alarm's if it fired, and else what its rules find at the run's end."""
     problems = []
-    for kind in dict.fromkeys(alarm.kind for alarm in run.alarms):
+    for kind in dict.fromkeys(finding.kind for finding in (*run.alarms, *lasting)):
         alarms = [alarm for alarm in run.alarms if alarm.kind == kind]
-        first, last, layers = alarms[0], alarms[-1], len({alarm.layer for alarm in alarms})
-        evidence = f"The alarm fired at step {first.step:,} in {first.layer}. {first.evidence}"
-        if len(alarms) > 1:
-            evidence += f" It fired in {layers} of {len(run.layers)} layers, last at step {last.step:,}."
+        findings = alarms or [finding for finding in lasting if finding.kind == kind]
+        first, layers = findings[0], f"{len({finding.layer for finding in findings})} of {len(run.layers)} layers"
+        if alarms:
+            evidence = f"The alarm fired at step {first.step:,} in {first.layer}. {first.evidence}"
+            evidence += f" It fired in {layers}, last at step {alarms[-1].step:,}." if len(alarms) > 1 else ""
+        else:
+            evidence = f"It shows in {layers}, as at step {first.step:,} in {first.layer}. {first.evidence}"
         problems.append(Problem(kind, _TITLES.get(kind, kind.replace("_", " ")), evidence, first.advice))
     return problems
-
-
-def _observed(run: Run, gamed: np.ndarray) -> list[Problem]:
-    found = []
-    if (broken := np.argwhere(run.curves["nonfinite_tokens"] > 0)).size:
-        evidence = f"{run.layers[broken[0, 1]].name} had NaN or infinite scores by step {run.steps[broken[0, 0]]:,}."
-        found.append(("nonfinite_scores", evidence, "Resume from before that with a lower learning rate or a z-loss."))
-    if gamed.any():
-        layer = int(np.where(gamed, run.over("centred_product", run.late), 0).argmin())
-        evidence = (
-            f"In {gamed.sum()} of {len(gamed)} layers the balance loss is below its balanced value of 1 while load "
-            f"concentrates. In {run.layers[layer].name} it is {run.over('balance_loss', run.late)[layer]:.3f}, with "
-            f"the busiest expert at {run.over('imbalance', run.late)[layer]:.2f}× the mean."
-        )
-        found.append(
-            ("gerrymandering", evidence, "Branch from an earlier checkpoint with a lower balance coefficient.")
-        )
-    if run.intervals >= FEWEST_INTERVALS:
-        if (dead := _dead(run)).any():
-            evidence = (
-                f"In the run's last tenth, {dead.sum()} of the experts got no request, {dead.max()} of them in "
-                f"{run.layers[dead.argmax()].name}."
-            )
-            found.append(("dying_experts", evidence, "Turn on the bias controller, or strengthen the balance loss."))
-        if (rates := np.nan_to_num(run.over("drop_rate", run.late))).max() > DROPPING:
-            evidence = f"{run.layers[rates.argmax()].name} dropped {_share(rates.max())} in the run's last tenth."
-            found.append(("sustained_drops", evidence, "Find a capacity factor that fits with moe-plugin plan RUN."))
-    return [Problem(kind, _TITLES[kind], evidence, advice) for kind, evidence, advice in found]
-
-
-def _gerrymandered(run: Run) -> np.ndarray:
-    """By layer: hard and soft load are opposed, and imbalance is high or has risen from its best."""
-    if run.intervals < FEWEST_INTERVALS:
-        return np.zeros(len(run.layers), bool)
-    best = np.fmin.reduce([run.over("imbalance", tenth) for tenth in run.tenths[1:]])
-    centred, imbalance = run.over("centred_product", run.late), run.over("imbalance", run.late)
-    drifted = (centred < ANTI_ALIGNED) & (imbalance > RISE * best)
-    # Where the alarm has spoken, the answer must not contradict it for want of a threshold.
-    named = {alarm.layer for alarm in run.alarms if alarm.kind == "gerrymandering"}
-    opposed = centred < np.where([layer.name in named for layer in run.layers], 0, 5 * ANTI_ALIGNED)
-    return drifted | (opposed & (imbalance > RISE))
-
-
-def _dead(run: Run) -> np.ndarray:
-    experts = np.array([layer.num_experts for layer in run.layers])
-    telling = run.late_requested.sum(1) >= ENOUGH_REQUESTS * experts
-    # The curve saw every interval, whereas the counts may come from only some.
-    throughout = run.curves["dead_experts"][run.late].min(0) > 0
-    return (run.late_load == 0).sum(1) * (telling & throughout)
 
 
 def _admitted(run: Run, late: dict[str, float]) -> str:
@@ -193,12 +145,12 @@ def _bottlenecks(run: Run) -> str:
     return text
 
 
-def _balance(run: Run, early: dict[str, float], late: dict[str, float], gamed: np.ndarray) -> str:
+def _balance(run: Run, early: dict[str, float], late: dict[str, float], gamed: int) -> str:
     if run.intervals < FEWEST_INTERVALS or math.isnan(early["imbalance"] + late["imbalance"]):
         return "Too few intervals are measured to show a trend."
     change = late["imbalance"] / early["imbalance"]
-    if gamed.any():
-        answer = f"Only the surrogate: {gamed.sum()} of {len(gamed)} layers have a balance loss below 1 on uneven load."
+    if gamed:
+        answer = f"Only the surrogate: {gamed} of {len(run.layers)} layers have a balance loss below 1 on uneven load."
     elif change > RISE:
         lower = late["balance_loss"] < early["balance_loss"]
         answer = f"Balance got worse, {'although the balance loss fell' if lower else 'and the balance loss shows it'}."

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from moe_plugin.diagnostics.files import Finding
+from moe_plugin.diagnostics.alarm import Alarm
+from moe_plugin.diagnostics.files import Finding, read_routing
+from moe_plugin.diagnostics.options import Thresholds
 from moe_plugin_recipes.report.run import Run
 from moe_plugin_recipes.report.verdict import judge
 from tests.recipes.report.records import layers, write
@@ -59,4 +61,46 @@ def test_one_interval_is_too_early_unless_it_is_broken(tmp_path):
     assert verdict(tmp_path, steps=[10]).status == "early"
     broken = {"nonfinite_tokens": [0, 0, 4], "imbalance": np.nan, "loss": np.nan}
     found = verdict(tmp_path, lambda _: broken, steps=[10])
-    assert "layers.2 had NaN" in found.problems[0].evidence and found.late["loss"] is None
+    assert "layers.2. 4 tokens have scores that are NaN" in found.problems[0].evidence and found.late["loss"] is None
+
+
+BIAS = {"bias_range": 0.3, "bias_drift": 0.01}
+NO_LOSS = {"weighted_losses": np.nan}
+
+
+@pytest.mark.parametrize("loss", [NO_LOSS, {}], ids=["alone", "with a loss"])
+def test_a_bias_that_evens_out_load_against_the_scores_is_not_gerrymandering(tmp_path, loss):
+    found = verdict(tmp_path, lambda step: BIAS | loss | {"imbalance": 3 - step / 150, "centred_product": -0.2})
+    assert found.status == "healthy" and found.balance.startswith("Balance itself improved")
+
+
+@pytest.mark.parametrize(("loss", "kinds"), [(NO_LOSS, []), ({}, ["gerrymandering"])], ids=["alone", "with a loss"])
+def test_under_a_bias_only_a_balance_loss_can_be_gamed(tmp_path, loss, kinds):
+    found = verdict(tmp_path, lambda step: BIAS | loss | {"imbalance": 2 + step / 50, "centred_product": -0.2})
+    assert [problem.kind for problem in found.problems] == kinds
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        (NO_LOSS, "turn on the bias controller, or add a balance loss."),
+        ({}, "turn on the bias controller, or raise the balance coefficient."),
+        (BIAS | {"centred_product": -0.001}, "raise the bias rate."),
+        (BIAS | {"bias_drift": 0, "centred_product": -0.001}, "let the bias move again."),
+    ],
+)
+def test_advice_fits_what_the_run_has_turned_on(tmp_path, settings, advice):
+    (problem,) = verdict(tmp_path, lambda _: {"dead_experts": 1, "centred_product": 0.5} | settings).problems
+    assert problem.advice.endswith(advice)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_report_finds_what_the_alarm_would_under_the_runs_own_thresholds(tmp_path, seed):
+    uniform = np.random.default_rng(seed).uniform
+    values = {"centred_product": uniform(-0.1, 0), "imbalance": uniform(1, 1.6), "drop_rate": uniform(0, 0.1)}
+    values |= {"starved_experts": round(uniform(0, 2)), "load_swing": uniform(0, 0.4), "bias_reversals": 0.9}
+    limits = Thresholds(warmup=100, drop_rate=0.05, starved_share=0.2, ignore=("oscillating_bias",) * (seed % 2))
+    alarm = Alarm(layers(), limits)
+    alarm.save_thresholds(write(tmp_path, lambda _: values))
+    fired = {(finding.kind, finding.advice) for finding in alarm.replay(read_routing(tmp_path))}
+    assert {(problem.kind, problem.advice) for problem in judge(Run("run", tmp_path)).problems} == fired
