@@ -32,7 +32,9 @@ class Lifeline:
     def __enter__(self) -> None:
         self._rank, ranks = dist.get_rank(), dist.get_world_size()
         self._previous, self._next = (self._rank - 1) % ranks, (self._rank + 1) % ranks
-        self._group = dist.new_group(backend="gloo")
+        group = dist.new_group(backend="gloo")
+        assert isinstance(group, dist.ProcessGroup)  # Only a rank that a group leaves out gets anything else.
+        self._group = group
         self._names = gathered_objects(
             f"Rank {self._rank} (process {os.getpid()} on {socket.gethostname()})", self._group
         )
