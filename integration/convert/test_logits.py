@@ -157,6 +157,7 @@ def test_a_moved_import_resumes_and_other_conventions_get_a_warning(root, alone,
         "model.rope_base=500 train.init_from=RUN": ["model.rope_base=500.0"],
         "model.rope_base=500 train.init_from=null train.resume_from=RUN train.steps=4": ["model.rope_base=500.0"],
         "data.tokenizer=SAME": [],
+        "train.precision=bf16": [],
     }
     commands = [command(tmp_path, "olmoe", "train.steps=4")]
     for index, overrides in enumerate(branches):
@@ -164,6 +165,7 @@ def test_a_moved_import_resumes_and_other_conventions_get_a_warning(root, alone,
         commands.append([w.replace("=RUN", f"={root}/olmoe/run").replace("=SAME", f"={tmp_path}/same") for w in words])
     (warnings,) = run_ranks(1, warnings_of, commands)
     assert [re.findall("(?m)^(.*) differs from ", text) for text in warnings] == [[], *branches.values()]
+    assert ["train.precision rounds" in text for text in warnings] == [False] * len(branches) + [True]
     assert (len(metrics(moved / "run")), len(metrics(root / "olmoe" / "run"))) == (4, 3)
     assert metrics(moved / "run")[:3] == metrics(root / "olmoe" / "run")
 

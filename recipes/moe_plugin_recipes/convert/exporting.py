@@ -18,7 +18,7 @@ from moe_plugin_recipes.convert.files import new_folder, write_json
 from moe_plugin_recipes.convert.imported import TOKENIZER, imported_settings, is_import, open_import, require_settings
 from moe_plugin_recipes.convert.shards import mixtral_name, write_shards
 from moe_plugin_recipes.convert.tokenizer import write_tokenizer
-from moe_plugin_recipes.convert.weights import DTYPES, EMBEDDING, Tensors, Weight, blocks, require_shapes
+from moe_plugin_recipes.convert.weights import DTYPES, EMBEDDING, Tensors, Weight, blocks, main_dtype, require_shapes
 from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.folder import RunFolder
@@ -52,12 +52,12 @@ def export_model(
     vocab_size = trained.model.vocab_size or weights.shapes[EMBEDDING][0]
     exported = chosen.completed(trained)
     exported = dataclasses.replace(exported, model=dataclasses.replace(exported.model, vocab_size=vocab_size))
-    precision = DTYPES[dtype] if dtype else weights.read(EMBEDDING).dtype
-    config = config_of(exported, chosen, str(precision).removeprefix("torch."))
+    precision = DTYPES[dtype] if dtype else None
+    config = config_of(exported, chosen, str(precision or main_dtype(weights)).removeprefix("torch."))
     config |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))  # Or the architecture's own would apply.
     with new_folder(target, last="config.json") as draft:
         if tokenizer := tokenizer or own_tokenizer:
-            config |= write_tokenizer(tokenizer, draft, vocab_size)
+            config |= write_tokenizer(tokenizer, draft, vocab_size, original=own_tokenizer)
         shards = (dict(_tensors(block, weights, trained, chosen, precision)) for block in blocks(exported, vocab_size))
         write_shards(draft, shards, trained.model.layers + 2)
         write_json(draft / "config.json", config)
@@ -98,16 +98,19 @@ def _open_run(source: Path, recipe_file: str | None) -> tuple[Tensors, Recipe, s
 
 
 def _tensors(
-    block: list[Weight], weights: Tensors, trained: Recipe, architecture: Architecture, dtype: torch.dtype
+    block: list[Weight], weights: Tensors, trained: Recipe, architecture: Architecture, dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
+    """Without a `dtype`, each weight keeps its own."""
+    usual = main_dtype(weights)
     for weight in block:
         stored = weight.name in weights.shapes
-        whole = weights.read(weight.name)[: weight.shape[0]] if stored else torch.zeros(weight.shape)
+        whole = weights.read(weight.name)[: weight.shape[0]] if stored else torch.zeros(weight.shape, dtype=usual)
+        wanted = dtype or whole.dtype
         if (scale := _merge_scale(weight.name, trained)) != 1:
             whole = whole.float() * scale
-        whole = whole.to(dtype)
+        whole = whole.to(wanted)
         if not all(bound.isfinite() for bound in whole.aminmax()):
-            raise ConfigError(f"{weight.name} is not finite in {dtype}; try --dtype fp32, or an earlier checkpoint.")
+            raise ConfigError(f"{weight.name} is not finite in {wanted}; try --dtype fp32, or an earlier checkpoint.")
         for name, part in weight.split(whole).items():
             yield mixtral_name(name) if architecture.name == "mixtral" else name, part
 
@@ -124,7 +127,10 @@ def _merge_scale(name: str, trained: Recipe) -> float:
 def _warn_of_differences(trained: Recipe, has_tokenizer: bool) -> None:
     moe = trained.moe
     if moe.scales.routed != 1 or (moe.shared_width and (moe.scales.shared != 1 or not moe.shared_gate)):
-        _log.warning("The merge scales were folded into the down projections, which keeps outputs but not training.")
+        _log.warning(
+            "The merge scales were folded into the down projections, which keeps outputs but not training. In 16 bits, "
+            "a scale that is not a power of two rounds them; --dtype fp32 avoids that."
+        )
     if moe.capacity.policy != "dropless":
         _log.warning("The export drops no routes, unlike the run's moe.capacity.policy=%s.", moe.capacity.policy)
     if not has_tokenizer:

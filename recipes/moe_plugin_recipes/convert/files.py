@@ -3,13 +3,18 @@
 import contextlib
 import json
 import os
-import tempfile
+import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from moe_plugin import ConfigError
 from moe_plugin.atomic import sync
+
+_MOVING = "moving.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,22 +44,57 @@ def new_folder(target: Path, last: str) -> Iterator[Path]:
     """
     try:
         exists = os.path.lexists(target)
+        # The same name in each attempt, so that the next one finds what a killed one left.
+        name = f".convert-{zlib.crc32(os.fsencode(target.name)):08x}.partial"
+        for leftover in (*target.glob(".convert-*.partial"), *target.parent.glob(name)):
+            with _claimed(leftover, target):
+                _undo_move(leftover, target)
         if exists and (found := next(target.iterdir(), None)):
             raise ConfigError(f"{str(target)!r} holds {found.name!r}, and is left alone; give a new or empty folder.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".convert-", target if exists else target.parent) as hidden:
-            draft = Path(hidden) / "draft"  # A temporary folder itself is readable by its owner alone.
-            draft.mkdir()
+        with _claimed(hidden := (target if exists else target.parent) / name, target):
+            (draft := hidden / "draft").mkdir()
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
-                file.chmod(draft.stat().st_mode & 0o666)  # So are the files that safetensors writes.
+                file.chmod(draft.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read.
                 sync(file)
             if not exists:
                 draft.rename(target)  # This fails if another process has put files there since.
             elif len(os.listdir(target)) > 1:
                 raise ConfigError(f"{str(target)!r} has been filled by another process; give a new or empty folder.")
             else:
-                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
-                    entry.rename(target / entry.name)
+                names = sorted(os.listdir(draft), key=lambda entry: entry == last)
+                write_json(hidden / _MOVING, {"names": names})
+                try:
+                    for entry in names:
+                        (draft / entry).rename(target / entry)
+                finally:
+                    _undo_move(hidden, target)
     except OSError as error:
         raise ConfigError(f"{str(target)!r} cannot be written: {error.strerror or error}. Choose another.") from None
+
+
+@contextlib.contextmanager
+def _claimed(hidden: Path, target: Path) -> Iterator[None]:
+    """Locks `hidden`, and removes it afterwards. The system releases the lock however this process ends."""
+    hidden.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(hidden / "lock").acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"{str(target)!r} is being written by another conversion; wait, or choose another.") from None
+    try:
+        with held:
+            try:
+                yield
+            finally:
+                shutil.rmtree(hidden / "draft", ignore_errors=True)
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)  # NFS cannot remove a folder while its lock file is open.
+
+
+def _undo_move(hidden: Path, target: Path) -> None:
+    """If only some of the draft's files have reached `target`, take those back."""
+    draft, record = hidden / "draft", hidden / _MOVING
+    if record.is_file() and record.stat().st_size and draft.is_dir() and (left := os.listdir(draft)):
+        for entry in target.iterdir():
+            if entry.name in read_json(record)["names"] and entry.name not in left:
+                entry.rename(draft / entry.name)

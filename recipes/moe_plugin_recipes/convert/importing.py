@@ -13,8 +13,8 @@ from moe_plugin_recipes.convert.config_json import read_config
 from moe_plugin_recipes.convert.files import new_folder, write_json
 from moe_plugin_recipes.convert.imported import IMPORT_VERSION, MANIFEST, TOKENIZER, WEIGHTS
 from moe_plugin_recipes.convert.shards import Shards, write_shards
-from moe_plugin_recipes.convert.tokenizer import write_tokenizer
-from moe_plugin_recipes.convert.weights import DTYPES, blocks, require_shapes
+from moe_plugin_recipes.convert.tokenizer import TOKEN_IDS, write_tokenizer
+from moe_plugin_recipes.convert.weights import DTYPES, blocks, main_dtype, require_shapes
 from moe_plugin_recipes.loading import build_recipe
 from moe_plugin_recipes.recipe import RECIPE_VERSION, Recipe
 
@@ -43,16 +43,21 @@ def import_model(source: Path, target: Path, tokenizer: str | None = None) -> No
     with new_folder(target, last=MANIFEST) as draft:
         if tokenizer is not None:
             (draft / TOKENIZER).mkdir()
-            write_tokenizer(tokenizer, draft / TOKENIZER, vocab_size)
+            ids = write_tokenizer(tokenizer, draft / TOKENIZER, vocab_size, original=str(source))
+            write_json(draft / TOKENIZER / TOKEN_IDS, ids)
         (draft / WEIGHTS).mkdir()
         joined = ({w.name: w.join(map(shards.read, w.parts)) for w in block} for block in blocks(recipe, vocab_size))
         write_shards(draft / WEIGHTS, joined, recipe.model.layers + 2)
         settings = recipe.weight_settings | recipe.position_settings
         write_json(draft / MANIFEST, {"version": IMPORT_VERSION, "settings": settings})
-        values = _recipe_values(sections, tokenizer, _PRECISIONS[shards.read(_EMBEDDING).dtype])
+        values = _recipe_values(sections, tokenizer, _PRECISIONS[main_dtype(Shards(draft / WEIGHTS))])
         (draft / "recipe.yaml").write_text(_HEADER + OmegaConf.to_yaml(values), encoding="utf-8")
     if tokenizer is None:
-        _log.warning("%r has no tokenizer.json, so training needs data.tokenizer.", str(source))
+        _log.warning(
+            "%r has no tokenizer.json, so training needs data.tokenizer, and the model's generation settings are not "
+            "kept. --tokenizer gives it one, and keeps them.",
+            str(source),
+        )
     command = f"moe-plugin train {shlex.quote(str(target / 'recipe.yaml'))} data.path=..."
     _log.info("Imported a %s. Train it with: %s", architecture.model_class, command)
 

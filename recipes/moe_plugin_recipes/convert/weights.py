@@ -109,6 +109,11 @@ def locate(key: str, offset: Sequence[int]) -> tuple[str, Shape]:
     return key.replace("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"), tuple(rest)
 
 
+def main_dtype(weights: Tensors) -> torch.dtype:
+    """That of the layers' matrices. A model may keep its embedding, norms and routers in a wider one."""
+    return weights.read("decoder.layers.0.self_attention.linear_proj.weight").dtype
+
+
 def require_shapes(stored: Tensors, expected: Iterable[tuple[str, Shape]], by: str, optional: str = "$^") -> None:
     """`stored` has exactly the tensors that the file `by` describes, apart from names that match `optional`."""
     left, folder = dict(stored.shapes), repr(str(stored.folder))

@@ -1,17 +1,22 @@
 """Starts a run from the weights that `moe-plugin convert import` wrote, under any layout."""
 
+import logging
 from typing import cast
 
 import torch
 
+from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.lightning import GPTModule, MegatronStrategy
 from moe_plugin_recipes.convert.weights import Tensors, locate
 from moe_plugin_recipes.training.initialize import own_shards
+
+_log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
 def load_pretrained(strategy: MegatronStrategy, weights: Tensors) -> None:
     """Each rank reads its own slices. The selection bias and the vocabulary's padding stay as they are."""
+    rounded = set()
     for chunk in cast(GPTModule, strategy.lightning_module).chunks:
         for shard in own_shards(chunk):
             if shard.key.endswith(".router.expert_bias"):
@@ -20,5 +25,12 @@ def load_pretrained(strategy: MegatronStrategy, weights: Tensors) -> None:
             place = tuple(slice(start, start + size) for start, size in zip(offset, shard.data.shape, strict=True))
             values = weights.read(name)[place]
             shard.data[: len(values)] = values
+            if values.dtype != shard.data.dtype and not torch.equal(values.to(shard.data.dtype).to(values), values):
+                rounded.add(name)
+    if rounded := set().union(*gathered_objects(rounded, world_group())):
+        (_log.warning if strategy.is_global_zero else _log.debug)(
+            f"train.precision rounds {len(rounded)} of the imported weights, such as {min(rounded)}. A rounded router "
+            "may choose other experts; train.precision=fp32 keeps every bit."
+        )
     assert strategy.optimizer is not None
     strategy.optimizer.inner.reload_model_params()  # Its fp32 copies would otherwise undo this in the first step.

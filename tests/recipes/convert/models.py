@@ -4,7 +4,10 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moe_plugin_recipes.cli import main
 
 COMMON = {
     "hidden_size": 32,
@@ -53,6 +56,14 @@ def save(model, folder, **options):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
     return folder
+
+
+def convert(*arguments):
+    return main(["convert", *map(str, arguments)])
+
+
+def tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def load(folder):

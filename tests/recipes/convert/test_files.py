@@ -9,14 +9,14 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from moe_plugin import ConfigError, registry
 from moe_plugin_recipes.cli import main
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.convert.imported import open_import
 from moe_plugin_recipes.loading import load_recipe
-from tests.recipes.convert.models import FIELDS, TEXT, load, save, tiny_model
+from tests.recipes.convert.models import FIELDS, TEXT, convert, load, save, tensors, tiny_model
 
 ROUTER = "model.layers.1.mlp.gate.weight"
 
@@ -31,10 +31,6 @@ def source(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "mon modèle")
 
 
-def convert(*arguments):
-    return main(["convert", *map(str, arguments)])
-
-
 def refusal(capsys, *arguments):
     """Its one line. Nothing may be left behind."""
     before = set(arguments[2].parent.rglob("*"))
@@ -43,10 +39,6 @@ def refusal(capsys, *arguments):
     assert set(arguments[2].parent.rglob("*")) == before
     (line,) = capsys.readouterr().err.splitlines()
     return line
-
-
-def tensors(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize("stacked", [False, True])
