@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 
+import pytest
 import torch
 from megatron.core import parallel_state
 
@@ -59,6 +60,12 @@ def warnings_of(commands):
             train_here(arguments)
         texts.append(errors.getvalue())
     return texts
+
+
+def refusal_of(arguments):
+    with contextlib.redirect_stderr(io.StringIO()) as errors, pytest.raises(AssertionError):
+        train_here(arguments)
+    return errors.getvalue()
 
 
 def with_transformer_engines_keys(commands):

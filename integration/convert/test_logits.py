@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from integration.convert.logits import (
     SHORT,
     TOKENS,
+    refusal_of,
     train_and_probe,
     warnings_of,
     with_transformer_engines_keys,
@@ -33,19 +35,33 @@ OWN_RUNS = {
     "moe.shared_width=0 moe.top_k=3 moe.score=topk_softmax moe.bias.frozen=true": "mixtral",
     "moe.shared_width=0 moe.normalize=false": "qwen2_moe",
     "moe.shared_width=0 model.qk_norm=true model.sliding_window=4 moe.experts=megatron": "qwen3_moe",
-    "moe.bias.rate=0.01": None,
+    "moe.bias.rate=0.01": "moe_plugin",
+    "moe.score=sigmoid moe.bias.rate=0.01 moe.merge=width_proportional moe.normalize=false": "glm4_moe",
+    "moe.score=topk_softmax moe.bias.rate=0.1 moe.num_groups=4 moe.group_top_k=2 moe.activation=squared_relu "
+    "moe.shared_gate=true moe.normalize=false moe.merge=equal_branch_mass model.dense_layers=1 model.post_norm=true "
+    "model.qk_norm=across_heads model.rope_fraction=0.5 model.sliding_window=4 model.qkv_bias=true": "moe_plugin",
+    "model.latent_attention='{kv_lora_rank: 8, qk_nope_head_dim: 4, qk_rope_head_dim: 4, v_head_dim: 6, norm_eps: 1}' "
+    "model.tie_embeddings=true": "moe_plugin",
+    "model.dense_layers=2 model.qk_norm=true": "qwen3",
 }
+# Each keeps its routing, its attention and its merge, at a size that a test can train.
+SHRUNK = "model.heads=4 model.kv_heads=2 train.precision=fp32 parallel.expert=1 data.tokenizer=bytes"
+SHIPPED = {"deepseek-tiny": "glm4_moe", "olmo-small": "moe_plugin", "olmo-cluster": "moe_plugin"}
 LAYOUTS = {
     2: [
         ("olmoe", "parallel.tensor=2 parallel.expert_tensor=2"),
         ("mixtral", "parallel.tensor=2 parallel.expert=2"),
         ("qwen3_moe", "parallel.pipeline=2 parallel.distributed_optimizer=true"),
         ("qwen2_moe", "parallel.tensor=2 moe.experts=megatron"),
+        ("deepseek_v3", "parallel.tensor=2 parallel.expert=2"),
     ],
     4: [
         ("olmoe", "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2 model.recompute=full"),
         ("qwen3_moe", "parallel.tensor=2 parallel.expert=4 parallel.distributed_optimizer=true"),
         ("mixtral", "parallel.pipeline=2 parallel.expert=2 moe.experts=megatron moe.dispatcher=megatron"),
+        ("flex_olmo", "parallel.tensor=2 parallel.pipeline=2 model.recompute=moe"),
+        ("glm4_moe", "parallel.tensor=2 parallel.pipeline=2 parallel.expert=2"),
+        ("deepseek_v3", "parallel.pipeline=2 parallel.expert=2 model.recompute=selective"),
     ],
 }
 
@@ -61,9 +77,9 @@ def root(tmp_path_factory):
 
 
 def command(root, name, overrides=""):
-    recipe = name if name == "olmo-tiny" else str(root / name / "recipe.yaml")
+    recipe = name if name in ("olmo-tiny", *SHIPPED) else str(root / name / "recipe.yaml")
     data = [f"data.path={root / 'text.txt'}", f"data.cache_dir={root / 'cache'}"]
-    return ["train", recipe, *data, *SHORT.split(), "moe.balance.coeff=0", *overrides.split()]
+    return ["train", recipe, *data, *SHORT.split(), "moe.balance.coeff=0", *shlex.split(overrides)]
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +89,8 @@ def alone(root):
     commands["bf16"] = [*command(root, "olmoe", "train.precision=bf16 train.lr=1e-4"), f"run_dir={root / 'bf16'}"]
     for index, overrides in enumerate(OWN_RUNS):
         commands[overrides] = [*command(root, "olmo-tiny", f"{OWN} {overrides}"), f"run_dir={root / str(index)}"]
+    for name in SHIPPED:
+        commands[name] = [*command(root, name, f"{OWN} {SHRUNK}"), f"run_dir={root / name}"]
     return dict(zip(commands, train_and_probe(1, list(commands.values())), strict=True))
 
 
@@ -116,14 +134,43 @@ def test_bf16_training_goes_on_from_the_imported_weights(root, alone, tmp_path):
         assert relative_error(exported[key], weight) < 0.01, key
 
 
-@pytest.mark.parametrize("overrides", [overrides for overrides in OWN_RUNS if OWN_RUNS[overrides]])
-def test_a_run_of_our_own_exports_with_its_scales_folded_in(overrides, root, alone, tmp_path, capsys):
+@pytest.mark.parametrize("overrides", OWN_RUNS, ids=range(len(OWN_RUNS)))
+def test_a_run_of_our_own_exports(overrides, root, alone, tmp_path, capsys):
     assert_same_logits(alone[overrides][1], export(root / str(list(OWN_RUNS).index(overrides)), tmp_path))
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == OWN_RUNS[overrides]
-    assert "keeps outputs but not training" in capsys.readouterr().err
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    said, own_class = capsys.readouterr().err, OWN_RUNS[overrides] == "moe_plugin"
+    assert ("trust_remote_code" in said) == own_class == (tmp_path / "modeling_moe_plugin.py").exists()
+    assert "keeps outputs but not training" in said or OWN_RUNS[overrides] in ("moe_plugin", "qwen3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=False)
     assert tokenizer(TEXT).input_ids == list(TEXT.encode())
     assert (tokenizer.decode(list(TEXT.encode())), tokenizer.eos_token_id) == (TEXT, 0)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_recipe_exports(name, root, alone, tmp_path):
+    assert_same_logits(alone[name][1], export(root / name, tmp_path))
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == SHIPPED[name]
+
+
+@pytest.mark.parametrize("index", [7, 8])
+def test_our_own_class_generates_alike_with_a_cache_and_after_saving(index, root, alone, tmp_path):
+    model = load(export(root / str(index), tmp_path / "export"))
+    model.save_pretrained(tmp_path / "saved")
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    afresh = load(tmp_path / "saved").generate(TOKENS[:, :5], use_cache=False, **options)
+    assert torch.equal(model.generate(TOKENS[:, :5], **options), afresh)
+
+
+def test_a_bias_is_exported_in_fp32_whatever_the_dtype(root, alone, tmp_path):
+    wide, narrow = (load(export(root / "5", tmp_path / dtype, "--dtype", dtype)) for dtype in ("fp32", "bf16"))
+    biases = [model.model.layers[0].mlp.gate.e_score_correction_bias for model in (wide, narrow)]
+    assert biases[0].any() and torch.equal(*biases)
+    assert narrow(TOKENS).logits.dtype == torch.bfloat16
+
+
+def test_an_imported_bias_cannot_be_left_out(root, tmp_path):
+    arguments = [*command(root, "glm4_moe", "moe.bias.rate=0"), f"run_dir={tmp_path}"]
+    assert "holds a selection bias" in run_ranks(1, refusal_of, arguments)[0]
 
 
 def test_what_cannot_be_exported_is_refused(root, alone, tmp_path, capsys):
@@ -132,7 +179,7 @@ def test_what_cannot_be_exported_is_refused(root, alone, tmp_path, capsys):
         assert not (tmp_path / "out").exists()
         return capsys.readouterr().err
 
-    assert "router.expert_bias is not zero" in refusal(root / str(len(OWN_RUNS) - 1))
+    assert "qwen2_moe cannot represent a selection bias" in refusal(root / "5", "--architecture", "qwen2_moe")
     assert "mixtral cannot represent moe.shared_width=12" in refusal(root / "0", "--architecture", "Mixtral")
     (checkpoint,) = (root / "0").glob("checkpoints/step-*")
     moved = shutil.copytree(checkpoint, tmp_path / "far" / "away")
@@ -173,8 +220,11 @@ def test_a_moved_import_resumes_and_other_conventions_get_a_warning(root, alone,
 def test_a_checkpoint_that_no_recipe_wrote_gets_a_warning_with_the_merge(root, alone, tmp_path, capsys):
     (checkpoint,) = (root / "0").glob("checkpoints/step-*")
     bare = shutil.copytree(checkpoint, tmp_path / "bare", ignore=shutil.ignore_patterns(TRAINER_FILE, CHECKSUMS))
-    export(bare, tmp_path / "out", "--recipe", str(root / "0" / "recipe.yaml"))
-    assert "a routed scale of 2 (moe.merge)" in capsys.readouterr().err
+    edited = tmp_path / "edited.yaml"
+    edited.write_text((root / "0" / "recipe.yaml").read_text().replace("\n  top_k: 2", "\n  top_k: 3"))
+    assert_same_logits(alone[""][1], export(bare, tmp_path / "out", "--recipe", str(edited)))
+    said = capsys.readouterr().err
+    assert "a routed scale of 2 (moe.merge)" in said and "in place of the recipe: moe.top_k=2" in said
     start = [
         *command(root, "olmo-tiny", f"{OWN} train.steps=1"),
         f"train.init_from={bare}",

@@ -107,6 +107,7 @@ def recorded(folder):
 
 def test_a_checkpoint_records_score_and_merge_and_another_is_refused(tmp_path):
     record = {"version": 1, "score": "topk_softmax", "normalize": True, "routed_scale": 2, "shared_scale": 1}
+    record["selection"] = {"top_k": 2, "num_groups": 1, "group_top_k": 1, "group_score_k": None, "activation": "swiglu"}
     assert run_ranks(1, recorded, tmp_path) == [{"moe_plugin": record | {"biased": False, "stacked_experts": True}}]
 
 

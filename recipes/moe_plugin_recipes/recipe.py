@@ -2,13 +2,14 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.config import MAX_ROUTES, MAX_WIDTH
 from moe_plugin.config.fields import Options
 from moe_plugin.diagnostics.options import Monitoring
+from moe_plugin_recipes.attention import LatentAttention, RopeScaling
 from moe_plugin_recipes.data import DataConfig
 from moe_plugin_recipes.data.config import MAX_VOCAB_SIZE
 
@@ -17,8 +18,10 @@ MAX_LAYERS = 1024
 VOCABULARY_MULTIPLE = 128
 _MODEL_WEIGHT_KEYS = (
     *("layers", "hidden_size", "heads", "vocab_size", "dense_layers"),
-    *("qk_norm", "qkv_bias", "norm_eps", "tie_embeddings"),
+    *("qk_norm", "qkv_bias", "norm_eps", "tie_embeddings", "post_norm"),
 )
+# What these settings were in the first release, whose checkpoints and imports do not record them.
+UNRECORDED_POSITIONS = {"model.rope_fraction": 1, "model.rope_scaling": None}
 _MOE_WEIGHT_KEYS = (
     *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
     *("score", "normalize", "num_groups", "group_top_k", "group_score_k"),
@@ -44,6 +47,10 @@ class Model(Options):
     qkv_bias: bool = False
     norm_eps: float = 1e-5
     rope_base: float = 10000
+    rope_fraction: float = 1
+    rope_scaling: RopeScaling | None = None
+    latent_attention: LatentAttention | None = None
+    post_norm: bool = False
     tie_embeddings: bool = False
     init_std: float = 0.02
     dropout: float = 0.0
@@ -57,18 +64,35 @@ class Model(Options):
         for name in ("hidden_size", "heads", "kv_heads", "head_dim", "dense_width"):
             self.require_range(name, 1, MAX_WIDTH)
         self.require_range("vocab_size", 2, MAX_VOCAB_SIZE)
-        even_heads = self.head_dim is not None or self.hidden_size % (2 * self.heads) == 0
+        even_heads = bool(self.head_dim or self.latent_attention) or self.hidden_size % (2 * self.heads) == 0
         self.require("heads", even_heads, f"must cut model.hidden_size={self.hidden_size} into heads of even size.")
-        self.require("head_dim", self.head_size % 2 == 0, "must be even, for rotary positions.")
+        self._check_attention()
         self.require("kv_heads", self.heads % (self.kv_heads or 1) == 0, f"must divide model.heads={self.heads}.")
-        self.require_range("dense_layers", 0, self.layers - 1)
+        self.require_range("dense_layers", 0, self.layers)
         self.require_range("rope_base", 2)
         for name in ("init_std", "norm_eps"):
             self.require(name, getattr(self, name) > 0, "must be above 0.")
         self.require("dropout", 0 <= self.dropout < 1, "must be at least 0 and below 1.")
 
+    def _check_attention(self) -> None:
+        if self.latent_attention is None:
+            self.require("head_dim", self.head_size % 2 == 0, "must be even, for rotary positions.")
+            rotated = int(self.head_size * self.rope_fraction)
+            fits = 0 < rotated <= self.head_size and self.rope_fraction <= 1 and rotated % 2 == 0
+            self.require("rope_fraction", fits, f"must take an even number of a head's {self.head_size} dimensions.")
+            return
+        for name in ("kv_heads", "head_dim", "qk_norm", "qkv_bias", "rope_fraction"):
+            unset = getattr(self, name) == getattr(Model, name)
+            self.require(name, unset, "does not apply to model.latent_attention; remove it.")
+        scaling = self.rope_scaling
+        fits = scaling is None or (scaling.type == "yarn" and scaling.truncate)
+        self.require("rope_scaling", fits, "must have type=yarn and truncate=true with model.latent_attention.")
+
     @property
     def head_size(self) -> int:
+        """Of a query or a key."""
+        if latent := self.latent_attention:
+            return latent.qk_nope_head_dim + latent.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.heads
 
     @property
@@ -260,6 +284,11 @@ class Recipe(Options):
         _require_multiple("model.dense_width", self.dense_width if model.dense_layers else 0, over("tensor"))
         _require_multiple("model.heads", model.heads, over("tensor"))
         _require_multiple("model.kv_heads", model.kv_heads or 0, over("tensor"))
+        if latent := model.latent_attention:
+            _require_multiple("model.latent_attention.q_lora_rank", latent.q_lora_rank or 0, over("tensor"))
+            _require_multiple(
+                "model.latent_attention.kv_lora_rank + qk_rope_head_dim", latent.kv_down_width, over("tensor")
+            )
         _require_multiple("model.layers", model.layers, over("pipeline", "virtual_pipeline"))
         _require_multiple("model.sequence_length", model.sequence_length, over("tensor") | {"context chunks": chunks})
         _require_multiple(ranks_key, ranks, over("tensor", "context", "pipeline"))
@@ -300,13 +329,15 @@ class Recipe(Options):
             "model.kv_heads": model.kv_heads or model.heads,
             "model.head_dim": model.head_size,
             "model.dense_width": self.dense_width if model.dense_layers else None,
+            "model.latent_attention": model.latent_attention and asdict(model.latent_attention),
             "moe.merge": vars(moe.scales),
         }
 
     @property
     def position_settings(self) -> dict[str, Any]:
         """These too change what weights compute, but a new run may change them, to learn a longer context."""
-        return {f"model.{key}": getattr(self.model, key) for key in ("rope_base", "sliding_window")}
+        values = asdict(self.model)
+        return {f"model.{key}": values[key] for key in ("rope_base", "rope_fraction", "rope_scaling", "sliding_window")}
 
 
 def _require_multiple(key: str, value: int, factors: dict[str, int]) -> None:

@@ -22,6 +22,7 @@ from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.notices import warn_once
 
 KEY, VERSION = "moe_plugin", 1
+SELECTION = ("top_k", "num_groups", "group_top_k", "group_score_k", "activation")
 _MODEL_SPACE = (None, "fully_reshardable", "fully_sharded_model_space")
 _live: dict["Conventions", dict[str, Any]] = {}  # Known by identity, which a record that was read back lacks.
 
@@ -34,6 +35,8 @@ class Conventions(Options):
     shared_scale: float
     biased: bool
     stacked_experts: bool
+    # The options in `SELECTION`, for an export. Stock's are in its arguments, and the first release recorded none.
+    selection: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
 
 
 @functools.cache
@@ -41,7 +44,8 @@ def of_options(options: MoEConfig) -> Conventions:
     scales, biased = options.scales, ever_positive(options.bias.rate) or options.bias.frozen
     shared = scales.shared if options.shared_width else 1
     stacked = options.experts not in STOCK_EXPERTS
-    return Conventions(options.score, options.normalize, scales.routed, shared, biased, stacked)
+    selection = {name: getattr(options, name) for name in SELECTION}
+    return Conventions(options.score, options.normalize, scales.routed, shared, biased, stacked, selection)
 
 
 def of_stock(settings: Any) -> Conventions:

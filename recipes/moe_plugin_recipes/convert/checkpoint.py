@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ class _Piece:
     offset: Shape  # within the weight
     shape: Shape
 
+    def saved(self) -> io.BytesIO:
+        with open(self.file, "rb") as file:
+            file.seek(self.start)
+            return io.BytesIO(file.read(self.length))
+
 
 class Checkpoint:
     """The model's tensors under our names, whatever layout saved them."""
@@ -30,6 +36,7 @@ class Checkpoint:
         self.folder = folder
         self.shapes: dict[str, Shape] = {}
         self._pieces: dict[str, list[_Piece]] = {}
+        self._common: _Piece | None = None
         try:
             with open(folder / ".metadata", "rb") as file:
                 self._index(_InertUnpickler(file).load().state)
@@ -42,18 +49,38 @@ class Checkpoint:
             (index.state["fqn"], index.state.get("offset")): place.state
             for index, place in metadata["storage_data"].items()
         }
+        for (key, _), place in places.items():
+            if key.startswith("common_state/"):
+                self._common = self._piece(place, (), ())
         for key, tensor in metadata["state_dict_metadata"].items():
             if key.startswith(("optimizer.", "chained_")) or "chunks" not in (tensor.state or {}):
                 continue
             for chunk in tensor.state["chunks"]:
                 name, offset = locate(key, chunk.state["offsets"])
                 place, shape = places[key, chunk.state["offsets"]], chunk.state["sizes"][-len(offset) :]
-                file = self.folder / Path(place["relative_path"]).name
                 self.shapes[name] = tensor.state["size"][-len(offset) :]
-                self._pieces.setdefault(name, []).append(_Piece(file, place["offset"], place["length"], offset, shape))
+                self._pieces.setdefault(name, []).append(self._piece(place, offset, shape))
         for name, pieces in self._pieces.items():
             if sum(math.prod(piece.shape) for piece in pieces) != math.prod(self.shapes[name]):
                 raise ValueError(f"parts of {name} are missing")
+
+    def _piece(self, place: dict[str, Any], offset: Shape, shape: Shape) -> _Piece:
+        return _Piece(self.folder / Path(place["relative_path"]).name, place["offset"], place["length"], offset, shape)
+
+    def common_state(self) -> dict[str, Any]:
+        """What the ranks saved in common. The trainer's `args` become a mapping, and only plain values have meaning.
+
+        Megatron 0.16 keeps it in a file of its own, and 0.21 among the shards.
+        """
+        file = self._common.file if self._common else self.folder / "common.pt"
+        try:
+            with zipfile.ZipFile(self._common.saved() if self._common else file) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                state = _InertUnpickler(io.BytesIO(archive.read(name))).load()
+            state = dict(state[0] if self._common else state)
+            return state | {"args": getattr(state.get("args"), "state", None)}
+        except Exception as error:
+            raise self._damaged(file.name, error) from None
 
     def read(self, name: str) -> Tensor:
         first, *others = self._pieces[name]
@@ -68,10 +95,7 @@ class Checkpoint:
 
     def _load(self, piece: _Piece) -> Tensor:
         try:
-            with open(piece.file, "rb") as file:
-                file.seek(piece.start)
-                saved = io.BytesIO(file.read(piece.length))
-            return torch.load(saved, map_location="cpu", weights_only=True).detach().reshape(piece.shape)
+            return torch.load(piece.saved(), map_location="cpu", weights_only=True).detach().reshape(piece.shape)
         except Exception as error:
             raise self._damaged(piece.file.name, error) from None
 
@@ -90,9 +114,16 @@ class _Record:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __setitem__(self, *_: Any) -> None: ...  # This and the next take the items of a mapping or a list.
+
+    def extend(self, _: Any) -> None: ...
+
 
 class _InertUnpickler(pickle.Unpickler):
     """PyTorch's own reader would run whatever the file names. This one imports nothing."""
+
+    def persistent_load(self, _: Any) -> None:
+        """Stands for a tensor's data."""
 
     def find_class(self, module: str, name: str) -> Any:
         return tuple if (module, name) == ("torch", "Size") else type("Record", (_Record,), {})

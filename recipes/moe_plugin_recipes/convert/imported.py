@@ -8,10 +8,10 @@ from typing import Any
 from moe_plugin import ConfigError
 from moe_plugin_recipes.convert.files import read_json
 from moe_plugin_recipes.convert.shards import Shards
-from moe_plugin_recipes.convert.weights import blocks, require_shapes
+from moe_plugin_recipes.convert.weights import SELECTION_BIAS, blocks, require_shapes
 from moe_plugin_recipes.data import DataConfig
 from moe_plugin_recipes.data.tokenizer import load_tokenizer
-from moe_plugin_recipes.recipe import Recipe
+from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def imported_settings(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if (version := manifest.get("version")) != IMPORT_VERSION or not isinstance(manifest.get("settings"), dict):
         raise ConfigError(f"{str(folder)!r} has import format {version}; upgrade moe-plugin, or import it again.")
-    return manifest["settings"]
+    return UNRECORDED_POSITIONS | manifest["settings"]
 
 
 def open_import(folder: Path, recipe: Recipe) -> Shards:
@@ -36,7 +36,7 @@ def open_import(folder: Path, recipe: Recipe) -> Shards:
     require_settings(recipe.weight_settings, imported_settings(folder), folder)
     weights = Shards(folder / WEIGHTS)
     expected = ((w.name, w.shape) for block in blocks(recipe, recipe.model.vocab_size or 0) for w in block)
-    require_shapes(weights, expected, "the recipe")
+    require_shapes(weights, expected, "the recipe", SELECTION_BIAS)
     return weights
 
 

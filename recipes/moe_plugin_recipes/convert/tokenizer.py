@@ -35,7 +35,8 @@ def write_tokenizer(name: str, folder: Path, vocab_size: int, original: str | No
             f"The tokenizer {name!r} has {tokenizer.vocab_size} tokens and the model {vocab_size}; give the model's "
             "own with --tokenizer."
         )
-    source, settings = None, {}
+    source: Path | None = None
+    settings: dict[str, Any] = {}
     if name == "bytes":
         write_json(folder / "tokenizer.json", _bytes_definition())
     else:

@@ -17,6 +17,7 @@ from moe_plugin_recipes.recipe import Recipe
 
 Shape = tuple[int, ...]
 EMBEDDING = "embedding.word_embeddings.weight"
+SELECTION_BIAS = r"\.router\.expert_bias$"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -49,24 +50,58 @@ class Weight:
         return {name: part.flatten(0, 1).clone() for name, part in zip(self.parts, parts, strict=True)}
 
 
-def blocks(recipe: Recipe, vocab_size: int) -> Iterator[list[Weight]]:
-    """The embedding, each layer and the head: the `model.layers + 2` units that a conversion holds in memory."""
+def blocks(recipe: Recipe, vocab_size: int, biased: bool = False) -> Iterator[list[Weight]]:
+    """The embedding, each layer and the head: the `model.layers + 2` units that a conversion holds in memory.
+
+    With `biased`, each router has a selection bias.
+    """
     model, width = recipe.model, recipe.model.hidden_size
+    attention = _latent_attention if model.latent_attention else _attention
     yield [Weight(EMBEDDING, {"model.embed_tokens.weight": vocab_size}, (width,))]
     for layer in range(model.layers):
         ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
         yield [
             replace(weight, name=ours + weight.name, parts={theirs + n: rows for n, rows in weight.parts.items()})
-            for weight in (*_attention(recipe), *_feed_forward(recipe, layer))
+            for weight in (*_norms(recipe), *attention(recipe), *_feed_forward(recipe, layer, biased))
         ]
     head = [] if model.tie_embeddings else [Weight("output_layer.weight", {"lm_head.weight": vocab_size}, (width,))]
     yield [Weight("decoder.final_layernorm.weight", {"model.norm.weight": width}), *head]
 
 
+def _norms(recipe: Recipe) -> Iterator[Weight]:
+    model = recipe.model
+    if model.post_norm:
+        names = {f"{name}.weight": name for name in ("post_attention_layernorm", "post_feedforward_layernorm")}
+    else:
+        first = "input_layernorm.weight" if model.latent_attention else "self_attention.linear_qkv.layer_norm_weight"
+        names = {first: "input_layernorm", "pre_mlp_layernorm.weight": "post_attention_layernorm"}
+    for ours, theirs in names.items():
+        yield Weight(ours, {f"{theirs}.weight": model.hidden_size})
+
+
+def _latent_attention(recipe: Recipe) -> Iterator[Weight]:
+    model, latent, width = recipe.model, recipe.model.latent_attention, recipe.model.hidden_size
+    assert latent is not None
+
+    def weight(ours: str, theirs: str, rows: int, *columns: int) -> Weight:
+        return Weight(f"self_attention.{ours}.weight", {f"self_attn.{theirs}.weight": rows}, columns)
+
+    if rank := latent.q_lora_rank:
+        yield weight("linear_q_down_proj", "q_a_proj", rank, width)
+        yield weight("q_layernorm", "q_a_layernorm", rank)
+        yield weight("linear_q_up_proj", "q_b_proj", model.query_width, rank)
+    else:
+        yield weight("linear_q_proj", "q_proj", model.query_width, width)
+    yield weight("linear_kv_down_proj", "kv_a_proj_with_mqa", latent.kv_down_width, width)
+    yield weight("kv_layernorm", "kv_a_layernorm", latent.kv_lora_rank)
+    keys_and_values = model.heads * (latent.qk_nope_head_dim + latent.v_head_dim)
+    yield weight("linear_kv_up_proj", "kv_b_proj", keys_and_values, latent.kv_lora_rank)
+    yield weight("linear_proj", "o_proj", width, model.heads * latent.v_head_dim)
+
+
 def _attention(recipe: Recipe) -> Iterator[Weight]:
     model, width = recipe.model, recipe.model.hidden_size
     rows = {"q": model.query_width, "k": model.key_width, "v": model.key_width}
-    yield Weight("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": width})
     for kind, columns in (("weight", (width,)), ("bias", ()))[: 1 + model.qkv_bias]:
         parts = {f"self_attn.{letter}_proj.{kind}": count for letter, count in rows.items()}
         yield Weight(f"self_attention.linear_qkv.{kind}", parts, columns, model.kv_heads or model.heads)
@@ -76,19 +111,20 @@ def _attention(recipe: Recipe) -> Iterator[Weight]:
     yield Weight("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": width}, (model.query_width,))
 
 
-def _feed_forward(recipe: Recipe, layer: int) -> Iterator[Weight]:
+def _feed_forward(recipe: Recipe, layer: int, biased: bool) -> Iterator[Weight]:
     moe, width = recipe.moe, recipe.model.hidden_size
 
     def mlp(ours: str, theirs: str, inner: int) -> Iterator[Weight]:
-        gate_up = {f"{theirs}.gate_proj.weight": inner, f"{theirs}.up_proj.weight": inner}
+        gate_up = {f"{theirs}.{kind}_proj.weight": inner for kind in (("gate", "up") if moe.gated else ("up",))}
         yield Weight(f"{ours}.linear_fc1.weight", gate_up, (width,))
         yield Weight(f"{ours}.linear_fc2.weight", {f"{theirs}.down_proj.weight": width}, (inner,))
 
-    yield Weight("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": width})
     if layer < recipe.model.dense_layers:
         yield from mlp("mlp", "mlp", recipe.dense_width)
         return
     yield Weight("mlp.router.weight", {"mlp.gate.weight": moe.num_experts}, (width,))
+    if biased:
+        yield Weight("mlp.router.expert_bias", {"mlp.gate.e_score_correction_bias": moe.num_experts})
     for expert in range(moe.num_experts):
         yield from mlp(f"mlp.experts.{expert}", f"mlp.experts.{expert}", moe.expert_width)
     if moe.shared_width:
@@ -105,13 +141,19 @@ def locate(key: str, offset: Sequence[int]) -> tuple[str, Shape]:
     rest = iter(offset)
     key = re.sub(r"^decoder\.layers\.(?!\d)", lambda match: f"{match[0]}{next(rest)}.", key)
     key = re.sub(r"\.experts\.experts\.", lambda _: f".experts.{next(rest)}.", key)
-    # Transformer Engine's spec has the first name in MoE layers. The local spec always has the second.
+    # Megatron's specs name a norm after itself or after the linear layer that it is fused with.
+    key = re.sub(r"linear_(q|kv)_up_proj\.layer_norm_", r"\1_layernorm.", key)
     return key.replace("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"), tuple(rest)
 
 
 def main_dtype(weights: Tensors) -> torch.dtype:
     """That of the layers' matrices. A model may keep its embedding, norms and routers in a wider one."""
     return weights.read("decoder.layers.0.self_attention.linear_proj.weight").dtype
+
+
+def has_bias(weights: Tensors) -> bool:
+    """Whether a selection bias is not zero. The tensors decide, since a callback can add one to any layer."""
+    return any(weights.read(name).any() for name in weights.shapes if re.search(SELECTION_BIAS, name))
 
 
 def require_shapes(stored: Tensors, expected: Iterable[tuple[str, Shape]], by: str, optional: str = "$^") -> None:

@@ -23,6 +23,7 @@ from megatron.training.global_vars import set_run_config
 from moe_plugin import ConfigError
 from moe_plugin.megatron import run_on_cpu
 from moe_plugin.megatron.adoption.verdict import describe
+from moe_plugin.megatron.compat.latent_attention import allow_local_latent_attention
 from moe_plugin.megatron.installation import foreign_parts
 from moe_plugin.megatron.job import SECOND_INSTALL, Job, plan_job
 from moe_plugin_recipes.launch import forward
@@ -66,6 +67,8 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
     if job.conventions.biased and job.saved.conventions and not job.saved.conventions.biased:
         print_rank_0("The checkpoint has no selection bias, so it starts at zero, and missing keys are only logged.")
         run.checkpoint.dist_ckpt_strictness = "log_unexpected"
+    if config.multi_latent_attention:
+        allow_local_latent_attention()
     set_run_config(run)
     _use_compiled_helpers()
     train, store = pretrain, None

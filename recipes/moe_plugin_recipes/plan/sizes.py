@@ -28,6 +28,11 @@ def layer_size(job: Job, layer: int) -> LayerSize:
     Q, KV = model.query_width, model.key_width
     norms = 2 * H + (Q + KV if model.qk_norm == "across_heads" else 2 * model.head_size * bool(model.qk_norm))
     attention, per_width = 2 * H * (Q + KV) + (Q + 2 * KV) * model.qkv_bias, H * (3 if moe.gated else 2)
+    if latent := model.latent_attention:
+        rank, up = latent.q_lora_rank or 0, model.heads * (latent.qk_nope_head_dim + latent.v_head_dim)
+        norms += rank + latent.kv_lora_rank
+        attention = (H + Q) * rank if rank else H * Q
+        attention += H * latent.kv_down_width + latent.kv_lora_rank * up + model.heads * latent.v_head_dim * H
     if not job.is_moe(layer):
         return LayerSize(norms, attention, per_width * job.recipe.dense_width, 0, 0)
     gates, experts = H * (moe.num_experts + moe.shared_gate), per_width * moe.expert_width * moe.num_experts

@@ -49,15 +49,16 @@ class KeyNorm(QueryNorm):
 class CausalAttention(nn.Module):
     """Fused attention. Megatron's own builds the whole score matrix."""
 
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
+        self.scale = softmax_scale
         self.dropout = config.attention_dropout
         self.lookback = config.window_size[0] if config.window_size else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """`[s,b,heads,d]` each → `[s,b,heads·d]`."""
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        options: dict[str, Any] = {"is_causal": True, "enable_gqa": key.shape[1] != query.shape[1]}
+        options: dict[str, Any] = {"is_causal": True, "scale": self.scale, "enable_gqa": key.shape[1] != query.shape[1]}
         if self.lookback is not None and (length := query.shape[2]) > self.lookback + 1:
             band = query.new_ones(length, length, dtype=torch.bool).tril().triu(-self.lookback)
             options |= {"is_causal": False, "attn_mask": band}
@@ -67,6 +68,15 @@ class CausalAttention(nn.Module):
         else:
             out = F.scaled_dot_product_attention(query, key, value, **options)
         return out.permute(2, 0, 1, 3).flatten(2)
+
+
+def add_post_norms(layer: Any) -> None:
+    """Normalise what attention and the MLP add to the residual stream, as Olmo 2 does."""
+    config = layer.config
+    for block, name in ((layer.self_attention, "post_attention_layernorm"), (layer.mlp, "post_feedforward_layernorm")):
+        norm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        layer.add_module(name, norm)
+        block.register_forward_hook(lambda _, __, output, norm=norm: (norm(output[0]), *output[1:]))
 
 
 def hide_spare_logits(output_layer: nn.Module, vocab_size: int) -> None:

@@ -10,14 +10,24 @@ from megatron.core.activations import squared_relu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.lightning import GPTModule
 from moe_plugin.megatron import install
+from moe_plugin.megatron.compat.latent_attention import allow_local_latent_attention
 from moe_plugin_recipes.convert.weights import DTYPES
 from moe_plugin_recipes.recipe import Recipe
-from moe_plugin_recipes.training.blocks import CausalAttention, KeyNorm, QueryNorm, RMSNorm, hide_spare_logits
+from moe_plugin_recipes.training.attention import add_yarn_settings, adjust_attention, latent_settings, rotary_arguments
+from moe_plugin_recipes.training.blocks import (
+    CausalAttention,
+    KeyNorm,
+    QueryNorm,
+    RMSNorm,
+    add_post_norms,
+    hide_spare_logits,
+)
 from moe_plugin_recipes.training.initialize import initialize
 
 _FUNCTIONS = {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu, "squared_relu": squared_relu}
@@ -50,17 +60,17 @@ def gpt_module(recipe: Recipe, vocab_size: int, on_gpu: bool) -> GPTModule:
 
 def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerConfig:
     model, moe, parallel, precision = recipe.model, recipe.moe, recipe.parallel, recipe.train.precision
-    return TransformerConfig(
+    config = (MLATransformerConfig if model.latent_attention else TransformerConfig)(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
-        kv_channels=model.head_size,
+        kv_channels=model.latent_attention.v_head_dim if model.latent_attention else model.head_size,
         window_size=(model.sliding_window - 1, 0) if model.sliding_window else None,
         ffn_hidden_size=recipe.dense_width,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
-        qk_layernorm=bool(model.qk_norm),
+        qk_layernorm=bool(model.latent_attention.q_lora_rank if model.latent_attention else model.qk_norm),
         add_qkv_bias=model.qkv_bias,
         add_bias_linear=False,
         gated_linear_unit=moe.gated,
@@ -94,7 +104,10 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         pipeline_dtype=DTYPES[precision],
         use_cpu_initialization=not on_gpu,
         **_RECOMPUTE[model.recompute],
+        **latent_settings(model),
     )
+    add_yarn_settings(config, model)
+    return config
 
 
 def layer_options(recipe: Recipe) -> MoEConfig:
@@ -114,20 +127,28 @@ def _uses_transformer_engine(recipe: Recipe, on_gpu: bool) -> bool:
             raise ConfigError(f"{key}={value} needs a GPU and Transformer Engine; install that, or set {key}={fix}.")
     if recipe.parallel.context > 1 and recipe.model.backend == "torch":
         raise ConfigError("model.backend=torch has no attention for parallel.context; set model.backend=auto.")
+    if recipe.model.post_norm:  # Transformer Engine's spec fuses a norm into each block's first linear layer.
+        if recipe.model.backend == "transformer_engine" or recipe.parallel.context > 1:
+            raise ConfigError("model.post_norm needs model.backend=torch or auto, and parallel.context=1; set those.")
+        return False
     return usable and recipe.model.backend != "torch"
 
 
 def _gpt_model(
     recipe: Recipe, config: TransformerConfig, vocab_size: int, engine: bool, vp_stage: int | None, **ends: bool
 ) -> GPTModel:
+    if config.multi_latent_attention:
+        allow_local_latent_attention()
     spec = get_gpt_decoder_block_spec(config, engine, normalization="RMSNorm", vp_stage=vp_stage)
     if not engine:
         spec.layer_norm = RMSNorm
         for layer in spec.layer_specs:
             blocks, attention = layer.submodules, layer.submodules.self_attention.submodules
-            blocks.input_layernorm = blocks.pre_mlp_layernorm = RMSNorm
+            blocks.input_layernorm = blocks.pre_mlp_layernorm = IdentityOp if recipe.model.post_norm else RMSNorm
             attention.core_attention = CausalAttention
-            if config.qk_layernorm:
+            if config.qk_layernorm and config.multi_latent_attention:
+                attention.q_layernorm = attention.kv_layernorm = RMSNorm
+            elif config.qk_layernorm:
                 attention.q_layernorm = attention.k_layernorm = RMSNorm
     if recipe.model.qk_norm == "across_heads":
         for layer in spec.layer_specs:
@@ -138,12 +159,15 @@ def _gpt_model(
         install(spec, layer_options(recipe)),
         vocab_size=vocab_size,
         max_sequence_length=recipe.model.sequence_length,
-        position_embedding_type="rope",
-        rotary_base=recipe.model.rope_base,
         share_embeddings_and_output_weights=recipe.model.tie_embeddings,
         vp_stage=vp_stage,
+        **rotary_arguments(recipe.model),
         **ends,
     )
+    adjust_attention(model, recipe.model, engine)
+    if recipe.model.post_norm:
+        for layer in model.decoder.layers:
+            add_post_norms(layer)
     if model.post_process and (size := recipe.model.vocab_size) and size < vocab_size:
         hide_spare_logits(model.output_layer, size)
     # Megatron's own initialisation has to run first: it also marks which weights are sharded, for the gradient norm.

@@ -1,5 +1,6 @@
 """Model folders as they come, and what a conversion leaves on disk."""
 
+import itertools
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ from moe_plugin_recipes.cli import main
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.convert.imported import open_import
 from moe_plugin_recipes.loading import load_recipe
-from tests.recipes.convert.models import FIELDS, TEXT, convert, load, save, tensors, tiny_model
+from tests.recipes.convert.models import DENSE, FIELDS, TEXT, convert, load, save, tensors, tiny_model
 
 ROUTER = "model.layers.1.mlp.gate.weight"
 
@@ -41,8 +42,7 @@ def refusal(capsys, *arguments):
     return line
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize("name", FIELDS)
+@pytest.mark.parametrize(("name", "stacked"), [*itertools.product(FIELDS, (False, True)), *((n, False) for n in DENSE)])
 def test_a_round_trip_keeps_every_bit_in_either_layout_of_experts(name, stacked, tmp_path, capsys):
     model = tiny_model(name).bfloat16()
     usual = save(model, tmp_path / "usual")
@@ -50,15 +50,19 @@ def test_a_round_trip_keeps_every_bit_in_either_layout_of_experts(name, stacked,
     assert any(key.endswith("gate_up_proj") for key in tensors(source)) == stacked
     capsys.readouterr()
     assert convert("import", source, tmp_path / "in") == convert("export", tmp_path / "in", tmp_path / "out") == 0
-    assert not capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "load PreTrainedTokenizerFast" in said if name == "qwen2" else not said
     torch.testing.assert_close(tensors(tmp_path / "out"), tensors(usual), rtol=0, atol=0)
-    config = load(tmp_path / "out").config
-    for field in ("max_position_embeddings", "rope_parameters", "rms_norm_eps", "router_aux_loss_coef", "eos_token_id"):
-        assert getattr(config, field) == getattr(model.config, field), field
+    config = (exported := load(tmp_path / "out")).config
+    for field in ("max_position_embeddings", "rms_norm_eps", "router_aux_loss_coef", "eos_token_id"):
+        assert getattr(config, field, None) == getattr(model.config, field, None), field
+    torch.testing.assert_close(exported.model.rotary_emb.inv_freq, tiny_model(name).model.rotary_emb.inv_freq)
+    assert exported.model.rotary_emb.attention_scaling == pytest.approx(model.model.rotary_emb.attention_scaling)
     assert load_recipe(str(tmp_path / "in" / "recipe.yaml")).train.precision == "bf16"
     expected = transformers.PreTrainedTokenizerFast(tokenizer_file=str(source / "tokenizer.json"))(TEXT).input_ids
     assert 257 in expected
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(TEXT).input_ids == expected
+    loader = transformers.PreTrainedTokenizerFast if name == "qwen2" else transformers.AutoTokenizer
+    assert loader.from_pretrained(tmp_path / "out")(TEXT).input_ids == expected
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,22 @@ def test_tensors_that_do_not_fit_the_config(change, cause, source, capsys):
     change(weights := {name: tensor.clone() for name, tensor in tensors(source).items()})
     save_file(weights, source / "model.safetensors")
     assert cause in refusal(capsys, "import", source, source.parent / "out")
+
+
+def test_deepseeks_release_format(tmp_path, capsys):
+    """FP8 blocks with their scales, a multi-token prediction layer, and a reference to the folder's own code."""
+    source = save(tiny_model("deepseek_v3").bfloat16(), tmp_path / "source")
+    weights, name = tensors(source), "model.layers.1.mlp.shared_experts.up_proj.weight"  # [12, 32]
+    small, scales = weights[name].to(torch.float8_e4m3fn), torch.rand(2, 4) + 0.5
+    extra = {name: small, f"{name}_scale_inv": scales, "model.layers.2.eh_proj.weight": torch.ones(2, 2)}
+    save_file({key: tensor.clone() for key, tensor in (weights | extra).items()}, source / "model.safetensors")
+    fields = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}, "auto_map": {"a": "b.C"}}
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | fields))
+    assert convert("import", source, tmp_path / "in") == convert("export", tmp_path / "in", tmp_path / "out") == 0
+    said = capsys.readouterr().err
+    assert "FP8" in said and "multi-token prediction" in said and "auto_map" in said
+    expected = torch.tensor([[float(small[i, j]) * scales[i // 8, j // 8] for j in range(32)] for i in range(12)])
+    assert torch.equal(tensors(tmp_path / "out")[name], expected.bfloat16())
 
 
 def test_missing_and_damaged_files(source, capsys):

@@ -1,0 +1,200 @@
+"""What Megatron's trainer and our layer recorded in a checkpoint → the recipe of the same model."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from moe_plugin import ConfigError
+from moe_plugin.megatron.adoption.translate import selection_of
+from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin_recipes.loading import apply_override, build_recipe
+from moe_plugin_recipes.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+# Arguments that change what the weights compute, each with the value at which it does not. Most others add tensors,
+# and are found by those.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(
+        (
+            *("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "add_bias_linear"),
+            *("activation_func_tanh_clamp_scale_linear", "apply_residual_connection_post_layernorm"),
+            *("apply_layernorm_1p", "attention_output_gate", "attn_logit_softcapping", "enable_mhc_connections"),
+            *("experimental_attention_variant", "glu_linear_offset", "heterogeneous_layers_config_path"),
+            *("hybrid_layer_pattern", "hybrid_override_pattern", "layernorm_zero_centered_gamma"),
+            *("moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers", "moe_router_force_biased"),
+            *("moe_router_force_load_balancing", "moe_shortcut_connection", "no_rope_freq", "qk_l2_norm"),
+            *("quick_geglu", "rotary_interleaved", "softmax_scale", "use_mup", "window_attn_skip_freq"),
+        )
+    ),
+    "normalization": "RMSNorm",
+    "softmax_type": "vanilla",
+}
+
+
+class Arguments(SimpleNamespace):
+    """The trainer's arguments. One that its version of Megatron lacks is None."""
+
+    def __getattr__(self, name: str) -> Any:
+        return None
+
+
+def newest_checkpoint(save: Path) -> Path | None:
+    """The one that the trainer would resume from, if `save` is a `--save` folder."""
+    if not (tracker := save / _TRACKER).is_file():
+        return None
+    name = tracker.read_bytes().decode(errors="replace").strip()
+    checkpoint = save / (f"iter_{int(name):07d}" if name.isdecimal() else "release")
+    if not (checkpoint / ".metadata").is_file():
+        raise ConfigError(
+            f"{str(tracker)!r} names {name!r:.40}, which is no checkpoint in the torch_dist format; give an iter_ "
+            "folder that is, or save with --ckpt-format torch_dist."
+        )
+    return checkpoint
+
+
+def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recipe:
+    """`metadata` is the checkpoint's content metadata."""
+    try:
+        for name, neutral in _NEUTRAL.items():
+            if (getattr(args, name) or neutral) != neutral:
+                raise _refusal(args, name)
+        values = {"run_dir": str(folder), "model": _model(args), "moe": _moe(args)}
+        recipe = with_record(build_recipe(values), metadata)
+    except ConfigError as error:
+        raise ConfigError(f"{str(folder)!r} cannot be exported: {error}") from None
+    if args.spec and not getattr(conventions.recorded(metadata), "selection", None):
+        _log.warning("The job had --spec %s. Only its flags and its weights are read, not that code.", args.spec)
+    return recipe
+
+
+def job_tokenizer(args: Arguments) -> str | None:
+    return args.tokenizer_model if args.tokenizer_type == "HuggingFaceTokenizer" else None
+
+
+def with_record(recipe: Recipe, metadata: dict[str, Any]) -> Recipe:
+    """`recipe` with the routing and the merge that our layer recorded, if it wrote the checkpoint."""
+    if (saved := conventions.recorded(metadata)) is None:
+        return recipe
+    changes: dict[str, Any] = {"score": saved.score, "normalize": saved.normalize, **(saved.selection or {})}
+    changes["merge"] = {"routed": saved.routed_scale, "shared": saved.shared_scale}
+    return dataclasses.replace(recipe, moe=dataclasses.replace(recipe.moe, **changes))
+
+
+def _refusal(args: Arguments, name: str) -> ConfigError:
+    return ConfigError(f"no architecture has the job's {name}={getattr(args, name)!r:.80}.")
+
+
+def _model(args: Arguments) -> dict[str, Any]:
+    layers, frequency = args.num_layers, args.moe_layer_freq or 1
+    sparse = frequency if isinstance(frequency, list) else [index % frequency == 0 for index in range(layers)]
+    if args.num_experts and sparse != sorted(sparse):
+        raise _refusal(args, "moe_layer_freq")
+    if args.window_size and args.window_size[1] != 0:
+        raise _refusal(args, "window_size")
+    if args.position_embedding_type not in ("rope", "yarn") and not (
+        args.multi_latent_attention and args.position_embedding_type == "none"
+    ):
+        raise _refusal(args, "position_embedding_type")
+    return {
+        "layers": layers,
+        "hidden_size": args.hidden_size,
+        "heads": args.num_attention_heads,
+        "sequence_length": args.seq_length,
+        "max_positions": args.max_position_embeddings,
+        "sliding_window": args.window_size[0] + 1 if args.window_size and args.window_size[0] >= 0 else None,
+        "dense_layers": sparse.count(0) if args.num_experts else layers,
+        "dense_width": args.ffn_hidden_size,
+        "norm_eps": args.layernorm_epsilon or args.norm_epsilon,
+        "rope_base": args.rotary_base,
+        "tie_embeddings": not args.untie_embeddings_and_output_weights,
+    } | (_latent_attention(args) if args.multi_latent_attention else _attention(args))
+
+
+def _attention(args: Arguments) -> dict[str, Any]:
+    attention = {
+        "kv_heads": args.num_query_groups if args.group_query_attention else None,
+        "head_dim": args.kv_channels,
+        "qk_norm": bool(args.qk_layernorm),
+        "qkv_bias": bool(args.add_qkv_bias),
+    }
+    stretch = args.rotary_seq_len_interpolation_factor
+    if args.position_embedding_type == "yarn":  # Megatron's YaRN rotates whole heads, whatever --rotary-percent says.
+        scaling = _yarn(args, args.yarn_original_max_position_embeddings) | {
+            "beta_fast": args.yarn_beta_fast or 32,
+            "beta_slow": args.yarn_beta_slow or 1,
+            "truncate": args.yarn_correction_range_round_to_int is not False,
+        }
+        return attention | {"rope_scaling": scaling}
+    if args.use_rope_scaling and stretch:
+        raise _refusal(args, "rotary_seq_len_interpolation_factor")
+    if args.use_rope_scaling:
+        attention["rope_scaling"] = {
+            "type": "llama3",
+            "factor": args.rope_scaling_factor,
+            "original_max_positions": 8192,
+        }
+    elif stretch:
+        attention["rope_scaling"] = {"type": "linear", "factor": stretch}
+    return attention | {"rope_fraction": min(args.rotary_percent, 1)}
+
+
+def _latent_attention(args: Arguments) -> dict[str, Any]:
+    if not args.qk_layernorm:
+        raise _refusal(args, "qk_layernorm")
+    scaled, yarn = args.rotary_scaling_factor > 1, args.rope_type != "rope"
+    if not yarn and args.rotary_percent < 1:
+        raise _refusal(args, "rotary_percent")
+    if not yarn and scaled and args.mscale_all_dim:  # Megatron then scales the attention logits, but not the positions.
+        raise _refusal(args, "mscale_all_dim")
+    return {
+        "latent_attention": {
+            "q_lora_rank": args.q_lora_rank,
+            "kv_lora_rank": args.kv_lora_rank,
+            "qk_nope_head_dim": args.qk_head_dim,
+            "qk_rope_head_dim": args.qk_pos_emb_head_dim,
+            "v_head_dim": args.v_head_dim,
+            "norm_eps": args.layernorm_epsilon or args.norm_epsilon,
+        },
+        "rope_scaling": _yarn(args, args.original_max_position_embeddings) if yarn and scaled else None,
+    }
+
+
+def _yarn(args: Arguments, original_positions: int | None) -> dict[str, Any]:
+    return {
+        "type": "yarn",
+        "factor": args.rotary_scaling_factor,
+        "original_max_positions": original_positions or 4096,
+        "mscale": args.mscale,
+        "mscale_all_dim": args.mscale_all_dim,
+    }
+
+
+def _moe(args: Arguments) -> dict[str, Any]:
+    activation = "swiglu" if args.swiglu else "squared_relu" if args.squared_relu else "gelu"
+    if activation == "gelu" and args.use_te_activation_func:
+        raise _refusal(args, "use_te_activation_func")
+    if not args.num_experts:
+        return {"num_experts": 2, "top_k": 2, "expert_width": args.ffn_hidden_size, "activation": activation}
+    moe = selection_of(args) | {
+        "num_experts": args.num_experts,
+        "top_k": args.moe_router_topk,
+        "expert_width": args.moe_ffn_hidden_size,
+        "shared_width": args.moe_shared_expert_intermediate_size or 0,
+        "shared_gate": bool(args.moe_shared_expert_intermediate_size and args.moe_shared_expert_gate),
+        "activation": activation,
+        "merge": {"routed": args.moe_router_topk_scaling_factor or 1},
+    }
+    if isinstance(args.moe_aux_loss_coeff, float):
+        moe["balance"] = {"coeff": args.moe_aux_loss_coeff}
+    # The first release's record holds the score and the merge only, so the launcher's own flag has to give the rest.
+    tree = OmegaConf.create({"moe": moe})
+    for override in args.plugin or ():
+        if override.partition("=")[0].removeprefix("moe.") in conventions.SELECTION:
+            apply_override(tree, override)
+    return dict(OmegaConf.to_container(tree.moe))  # type: ignore[arg-type]
