@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from integration import ranks
+from moe_plugin_recipes.bench.plan import Shape
+from moe_plugin_recipes.bench.problem import make_problem
 from moe_plugin_recipes.bench.step import disagreement
 from moe_plugin_recipes.cli import main
 
@@ -76,7 +78,10 @@ def test_a_step_that_differs_is_named(wrong):
 def test_dispatchers_move_the_bytes_that_their_designs_imply(capfd):
     rows, _ = bench(capfd, "--dispatchers", "--ranks", "2", "--dtype", "fp32")
     assert len(rows) == 8
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     row, exchanges = 4 * H, 4  # dispatch and combine, forward and backward
+    problems = [make_problem(Shape("", H, 64, 64, 8, K), T, "skewed", torch.float32, device, rank) for rank in (0, 1)]
+    crossing = sum(int((problem.experts // 4 != rank).any(1).sum()) for rank, problem in enumerate(problems))
     for name, figures in rows.items():
         assert (figures["dropped"] > 0) == name.endswith("capped")
         assert (figures["peer_memory_bytes"] > 0) == ("rowwise" in name)
@@ -85,10 +90,12 @@ def test_dispatchers_move_the_bytes_that_their_designs_imply(capfd):
             moved = T
             assert figures["buffer_bytes"] == 2 * T * row
         elif name.endswith("capped"):
-            assert figures["buffer_bytes"] == 1.25 * T * K * row
-            assert figures["bytes_sent"] < rows[name.removesuffix(" capped")]["bytes_sent"]
+            assert figures["buffer_bytes"] <= 2 * T * row
+            assert figures["bytes_sent"] <= rows[name.removesuffix(" capped")]["bytes_sent"]
             continue
+        elif name.startswith("moe-plugin"):
+            moved = crossing / 2
         else:
             moved = T * K // 2  # Both ranks have the same loads, so half of all routes cross.
         assert 1 < figures["bytes_sent"] / (exchanges * moved * row) < 1.05, name  # Weights and counts travel too.
-    assert rows["moe-plugin rowwise"]["buffer_bytes"] == 2 * T * K * row
+    assert rows["moe-plugin rowwise"]["buffer_bytes"] == 2 * T * row

@@ -79,6 +79,7 @@ def poison(layer):
 
     def spoil(rows, work):
         if layer.config.dispatcher == "rowwise":
+            PeerMemory.of(dist.group.WORLD, device(), 0).barrier()
             PeerMemory.of(dist.group.WORLD, device(), 0).peers.buffers[dist.get_rank()].fill_(255)
         return rows.masked_fill((work.slots.position < 0).all(1, keepdim=True), torch.nan)
 

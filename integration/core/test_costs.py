@@ -15,6 +15,7 @@ from integration.ranks import run_ranks
 from moe_plugin import Step
 from moe_plugin.balancing.step import summarize
 from moe_plugin.dispatch.peer_memory import PeerMemory
+from moe_plugin.dispatch.placement import nodes_of
 from tests import oracle
 from tests.core.reference import BIAS, make_layer, randn
 
@@ -66,6 +67,7 @@ def waits_in_a_step(dispatcher, experts="triton"):
 
 def check_waits():
     PeerMemory.of(dist.group.WORLD, device(), 2**16)  # Ranks wait for each other once, to share it.
+    nodes_of(dist.group.WORLD)  # And once to learn where they run.
     for dispatcher in ("local", "allgather", "rowwise"):
         with case(dispatcher):
             assert waits_in_a_step(dispatcher) == 0
@@ -116,13 +118,13 @@ def check_memory(dispatcher):
     peak = peak_bytes(lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], x.detach()))
 
     R = oracle.rank_budget(1.25, T, K)
-    S, packed = P * T if dispatcher == "allgather" else R, T * K if dispatcher == "alltoall" else 0
+    S, packed = P * T if dispatcher == "allgather" else min(P * T, R), T * min(K, P) * (dispatcher == "alltoall")
     bound = b * (H * (3 * S + R + 3 * T + packed) + 5 * R * F + 3 * E * F * H) + 64 * T * P * E + 64 * P * T * K
     assert peak <= bound, f"{dispatcher}: {peak} bytes against a bound of {bound}"
     assert dist.get_rank() or peak > bound / 2, f"{dispatcher}: {peak} bytes make a bound of {bound} idle"
     if dispatcher == "rowwise":
         scratch = PeerMemory.of(dist.group.WORLD, device(), 0).size
-        assert scratch <= b * H * max(T, R) + 4 * max(T * K, R) + 4 * T * K + 384
+        assert scratch <= (b * H + 4 * K) * max(T, S) + 8 * T * K + 512
 
 
 def check_memories():

@@ -100,11 +100,11 @@ def rowwise_rows():
     ]
     (work,) = works
     assert work.slots.offsets.tolist() == [0, *expected.kept.sum(0)[mine].cumsum(0).tolist()]  # Eq. 26
-    assert torch.equal(work.x[: work.slots.offsets[-1]], torch.cat(rows))
+    assert torch.equal(work.x[work.slots.order[: work.slots.offsets[-1]] // 2], torch.cat(rows))
     assert len(work.x) == oracle.rank_budget(0.7, TOKENS, 2)
 
 
-def test_rowwise_packs_rows_by_local_expert_then_source_then_token():
+def test_rowwise_sorts_routes_by_local_expert_then_source_then_token():
     run_ranks(4, rowwise_rows)
 
 

@@ -1,4 +1,4 @@
-"""Kept routes, and the rows that they take at their owners, equal those of Olmo-core 3.0.0 itself."""
+"""Kept routes, and the sorted rows that they take at their owners, equal those of Olmo-core 3.0.0 itself."""
 
 from types import SimpleNamespace
 
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from integration.core.parity import TOKENS, shard
 from integration.ranks import run_ranks
+from moe_plugin_kernels import gather_rows
 from tests.core.reference import make_layer, randn, watch_admission
 
 pytest.importorskip("olmo_core")
@@ -35,7 +36,7 @@ def compare():
         assert torch.equal(seen[-1].kept, keep.flatten(1))
         assert torch.equal(seen[-1].lost, row < 0)
         received = [torch.empty(21, 12) for _ in range(2)]
-        dist.all_gather(received, works[-1].x.detach())
+        dist.all_gather(received, gather_rows(works[-1].x.detach(), works[-1].slots, backend="torch"))
         assert torch.equal(torch.stack(received)[owner, row][row >= 0], x[:, None].expand(-1, 2, -1)[row >= 0])
 
 

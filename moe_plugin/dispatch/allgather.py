@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from moe_plugin.dispatch.admission import KeptRoutes, common_tokens
+from moe_plugin.dispatch.destinations import local_slots
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
-from moe_plugin.dispatch.protocol import DispatchSetup, Transfer
+from moe_plugin.dispatch.protocol import DispatchSetup, Transfer, Work
 from moe_plugin.groups import Group, gathered, padded, scattered_sum
-from moe_plugin_kernels import SlotOrder, sort_slots
 
 
 class AllGatherDispatcher:
@@ -14,12 +14,7 @@ class AllGatherDispatcher:
         self.setup = setup
 
     def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
-        setup = self.setup
-        tokens = common_tokens(kept.tokens, len(x), setup.max_tokens)
-        local = gathered(padded(kept.experts.int(), tokens, -1), setup.group) - setup.rank * setup.local_experts
-        local = local.masked_fill((local < 0) | (local >= setup.local_experts), -1)
-        slots = sort_slots(local, setup.local_experts, setup.reserved_rows(tokens), backend=setup.backend)
-        return ExchangeTransfer(_SortedGather(setup.group, x, tokens, slots), x, kept.weights)
+        return ExchangeTransfer(_AllGather(self.setup, x, kept), x, kept.weights)
 
 
 class Gather:
@@ -40,7 +35,15 @@ class Gather:
         return tuple(scattered_sum(tensor, self.group)[: self._extent.shape[0]] for tensor in received)
 
 
-class _SortedGather(Gather):
-    def __init__(self, group: Group, x: Tensor, tokens: int, slots: SlotOrder) -> None:
-        super().__init__(group, x, tokens)
-        self.slots = slots
+class _AllGather(Gather):
+    def __init__(self, setup: DispatchSetup, x: Tensor, kept: KeptRoutes) -> None:
+        tokens = common_tokens(kept.tokens, len(x), setup.max_tokens)
+        super().__init__(setup.group, x, tokens)
+        experts = gathered(padded(kept.experts.int(), tokens, -1), setup.group)
+        self.slots = local_slots(experts, setup, setup.reserved_rows(tokens))
+
+    def depart(self, x: Tensor, weights: Tensor) -> Rows:
+        return self.send(weights, x)
+
+    def arrive(self, weights: Tensor, x: Tensor) -> Work:
+        return Work(x, weights, self.slots)

@@ -1,15 +1,19 @@
-"""Each kept route's row goes to its owner in one all-to-all: any backend, any number of nodes, one host wait."""
+"""A token goes once to each rank that keeps any of its routes: any backend, any number of nodes, one host wait.
 
-from dataclasses import replace
+Across nodes there are two all-to-alls. The first takes a token to one rank of each node that it needs, and the second
+from there to the ranks of that node. Results are summed on the way back, so they too cross once for each node.
+"""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moe_plugin.dispatch.admission import KeptRoutes
+from moe_plugin.dispatch.destinations import distinct_ranks, local_slots, relay_table
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
-from moe_plugin.dispatch.protocol import DispatchSetup, Transfer
-from moe_plugin_kernels import SlotOrder, gather_rows, sort_slots, sum_rows
+from moe_plugin.dispatch.protocol import DispatchSetup, Transfer, Work
+from moe_plugin.groups import gathered
+from moe_plugin_kernels import gather_rows, sort_slots, sum_rows
 
 
 class AllToAllDispatcher:
@@ -20,38 +24,79 @@ class AllToAllDispatcher:
         return ExchangeTransfer(_AllToAll(self.setup, kept), x, kept.weights, after_host_wait=True)
 
 
-class _AllToAll:
-    def __init__(self, setup: DispatchSetup, kept: KeptRoutes) -> None:
-        self.setup, self.experts = setup, kept.experts
-        by_owner = kept.kept.unflatten(1, (setup.ranks, setup.local_experts))  # [sources,ranks,E]
-        self.arriving = by_owner[:, setup.rank].flatten()  # Rows arrive by source, then by expert.
-        # Not to be read before the transfer's host wait.
-        self.traffic = by_owner.sum(2).to("cpu", non_blocking=not torch.compiler.is_compiling())
-        self.outgoing: tuple[SlotOrder, ...] = ()  # The send order for rows (K slots each), and for their weights.
+class _Hop:
+    """One all-to-all, in which each row goes to its `destinations [S,J]`. The sizes are rows for each rank."""
 
-    def _plan(self) -> None:
-        setup = self.setup
-        self.sent, self.received = self.traffic[setup.rank].tolist(), self.traffic[:, setup.rank].tolist()
-        for size in (*self.sent, *self.received):
-            torch._check(size >= 0)  # A compiler cannot know.
-        rows = sort_slots(self.experts, setup.num_experts, sum(self.sent), backend=setup.backend)
-        self.outgoing = rows, replace(rows, position=rows.position.view(-1, 1))
-        splits = torch.repeat_interleave(self.arriving, output_size=sum(self.received))
-        self.slots = sort_slots(splits[:, None] % setup.local_experts, setup.local_experts, backend=setup.backend)
+    def __init__(self, setup: DispatchSetup, destinations: Tensor, sent: list[int], received: list[int]) -> None:
+        self.setup, self.sent, self.received = setup, sent, received
+        self.order = sort_slots(destinations, setup.ranks, sum(sent), backend=setup.backend)
 
-    def send(self, *tokens: Tensor) -> Rows:
-        if not self.outgoing:
-            self._plan()
-        columns = (tokens[0], *(weights.reshape(-1, 1) for weights in tokens[1:]))
-        packed = [gather_rows(t, s, backend=self.setup.backend) for t, s in zip(columns, self.outgoing, strict=False)]
-        return tuple(self._all_to_all(rows, self.sent, self.received) for rows in packed)
+    def send(self, *tensors: Tensor) -> Rows:
+        packed = [gather_rows(tensor, self.order, backend=self.setup.backend) for tensor in tensors]
+        # The rows come first in `tensors`, and must be the last thing queued.
+        return tuple([self._all_to_all(rows, self.sent, self.received) for rows in packed[::-1]][::-1])
 
-    def fetch(self, *received: Tensor) -> Rows:
-        back = [self._all_to_all(rows, self.received, self.sent) for rows in received]
-        y, *weights = (sum_rows(t, s, backend=self.setup.backend) for t, s in zip(back, self.outgoing, strict=False))
-        return y, *(column.view_as(self.experts) for column in weights)
+    def fetch(self, *tensors: Tensor) -> Rows:
+        back = [self._all_to_all(rows, self.received, self.sent) for rows in tensors]
+        return tuple(sum_rows(rows, self.order, backend=self.setup.backend) for rows in back)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(out, rows.contiguous(), received, sent, group=self.setup.group)
+        dist.all_to_all_single(out, rows, received, sent, group=self.setup.group)
         return out
+
+
+class _AllToAll:
+    def __init__(self, setup: DispatchSetup, kept: KeptRoutes) -> None:
+        self.setup, self.experts = setup, kept.experts
+        self.hops: list[_Hop] = []
+        owners, me = kept.experts // setup.local_experts, setup.rank  # Rounding down keeps -1.
+        self.destinations, to_owners = distinct_ranks(owners, setup.ranks)
+        if setup.relays:
+            self.relays = relays = relay_table(setup.nodes, owners.device)
+            self.destinations, to_relays = distinct_ranks(relays[me][owners].masked_fill(owners < 0, -1), setup.ranks)
+            first, direct = gathered(torch.stack([to_relays, to_owners])[None], setup.group).unbind(1)
+            traffic = [first, torch.zeros_like(direct).scatter_add_(0, relays, direct)]
+        else:
+            traffic = [gathered(to_owners[None], setup.group)]
+        # Each hop's traffic is [sender,receiver]. These sizes must not be read before the transfer's host wait.
+        sizes = [side for rows in traffic for side in (rows[me], rows[:, me])]
+        sizes.append(kept.kept.unflatten(1, (setup.ranks, -1))[:, me].sum(0))
+        self.sizes = torch.cat(sizes).to("cpu", non_blocking=not torch.compiler.is_compiling())
+
+    def depart(self, x: Tensor, weights: Tensor) -> Rows:
+        # The experts' numbers share the weights' message. They are exact in fp32.
+        return self._add_hop(self.destinations).send(x, torch.cat([weights, self.experts.to(weights.dtype)], 1))
+
+    def arrive(self, x: Tensor, routes: Tensor) -> Work:
+        setup = self.setup
+        if setup.relays:
+            owners = routes[:, setup.top_k :].long() // setup.local_experts
+            on_node = (self.relays[setup.rank][owners] == setup.rank) & (owners >= 0)
+            x, routes = self._add_hop(distinct_ranks(owners.where(on_node, -1), setup.ranks)[0]).send(x, routes)
+        counts = self.sizes[-setup.local_experts :]
+        slots = local_slots(routes[:, setup.top_k :].int(), setup, *_sizes(counts.sum(0, keepdim=True)))
+        return Work(x, routes[:, : setup.top_k].contiguous(), slots, counts)
+
+    def send(self, *tokens: Tensor) -> Rows:
+        for hop in self.hops:
+            tokens = hop.send(*tokens)
+        return tokens
+
+    def fetch(self, *received: Tensor) -> Rows:
+        for hop in self.hops[::-1]:
+            received = hop.fetch(*(tensor.contiguous() for tensor in received))
+        return received
+
+    def _add_hop(self, destinations: Tensor) -> _Hop:
+        ranks = self.setup.ranks
+        sizes = _sizes(self.sizes[2 * ranks * len(self.hops) :][: 2 * ranks])
+        self.hops.append(_Hop(self.setup, destinations, sizes[:ranks], sizes[ranks:]))
+        return self.hops[-1]
+
+
+def _sizes(counts: Tensor) -> list[int]:
+    sizes = counts.tolist()
+    for size in sizes:
+        torch._check(size >= 0)  # A compiler cannot know.
+    return sizes

@@ -7,14 +7,14 @@ import torch
 from moe_plugin import registry
 from moe_plugin.dispatch.allgather import AllGatherDispatcher
 from moe_plugin.dispatch.alltoall import AllToAllDispatcher
+from moe_plugin.dispatch.destinations import reach
 from moe_plugin.dispatch.local import LocalDispatcher
-from moe_plugin.dispatch.peer_memory import locate
+from moe_plugin.dispatch.placement import has_peer_access, locate
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup
 from moe_plugin.dispatch.rowwise import RowwiseDispatcher
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group
 from moe_plugin.notices import log_once
-from moe_plugin_kernels.tracing import constant
 
 COMMUNICATING = ("alltoall", "allgather", "rowwise")
 # These hold nothing but their setup, so a compiled graph can build one afresh. It could not search the registry.
@@ -26,6 +26,8 @@ BUILT_IN: dict[str, Callable[[DispatchSetup], Dispatcher]] = {
 }
 # Sync-free dispatch reserves rows for the worst case. `auto` pays for at most this many times the balanced load.
 MOST_RESERVED = 2
+# To avoid a host wait, it sends at most this many times the bytes of alltoall.
+MOST_BYTES = 1.25
 
 
 def check_dispatcher(name: str, group: Group) -> None:
@@ -36,7 +38,7 @@ def check_dispatcher(name: str, group: Group) -> None:
         raise ConfigError(
             f"dispatcher=local needs all experts on one rank, not on {group.size()}; set dispatcher=auto."
         )
-    if name == "rowwise" and (nodes := locate(group).nodes) > 1:
+    if name == "rowwise" and (nodes := len(set(locate(group).nodes))) > 1:
         raise ConfigError(
             f"dispatcher=rowwise needs the expert group on one node, and it spans {nodes}; set dispatcher=alltoall."
         )
@@ -50,17 +52,12 @@ def check_dispatcher(name: str, group: Group) -> None:
 def build_dispatcher(name: str, setup: DispatchSetup, device: torch.device) -> Dispatcher:
     on_gpu = device.type == "cuda"
     if name == "auto":
-        name, reason = choose_dispatcher(setup, on_gpu, on_gpu and _peer_access(setup.group))
+        name, reason = choose_dispatcher(setup, on_gpu, on_gpu and has_peer_access(setup.group))
         log_once(f"dispatcher=auto takes {name}: {reason}.")
     elif name in COMMUNICATING and setup.ranks == 1:
         log_once(f"dispatcher={name} has no rows to move with one expert rank, and runs as local.")
         return LocalDispatcher(setup)
     return (BUILT_IN[name] if name in BUILT_IN else registry.dispatchers[name])(setup)
-
-
-@constant
-def _peer_access(group: Group) -> bool:
-    return group is not None and group.size() > 1 and locate(group).peer_access
 
 
 def choose_dispatcher(setup: DispatchSetup, on_gpu: bool, peer_access: bool) -> tuple[str, str]:
@@ -76,6 +73,13 @@ def choose_dispatcher(setup: DispatchSetup, on_gpu: bool, peer_access: bool) -> 
         return "alltoall", f"sync-free dispatch would reserve {ratio:.3g} times the balanced rows"
     if peer_access:
         return "rowwise", "the expert group's GPUs can address each other's memory"
-    if setup.ranks <= setup.top_k:
-        return "allgather", "with no more ranks than top_k, it sends no more than alltoall and needs no host wait"
-    return "alltoall", "the expert group is large and its GPUs cannot all address each other's memory"
+    ratio, where = _gathered_over_sent(setup), " between nodes" * (len(set(setup.nodes)) > 1)
+    if ratio <= MOST_BYTES:
+        return "allgather", f"it sends {ratio:.3g} times the bytes of alltoall{where}, and needs no host wait"
+    return "alltoall", f"allgather would send {ratio:.3g} times the bytes{where}"
+
+
+def _gathered_over_sent(setup: DispatchSetup) -> float:
+    """The rows of allgather over those of alltoall under uniform routing: between nodes, if there are several."""
+    together = setup.ranks // len(set(setup.nodes)) if setup.relays else 1
+    return together / reach(together * setup.local_experts, setup.num_experts, setup.top_k)

@@ -6,6 +6,7 @@ with or without rows, so none can skip a collective.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -13,87 +14,121 @@ import torch
 from torch import Tensor
 
 from moe_plugin.dispatch.protocol import Work
-from moe_plugin_kernels import SlotOrder
 
 Rows = tuple[Tensor, ...]  # rows, then their route weights (or the gradients of those) if they travel too
 
 
 class Exchange(Protocol):
-    """One forward's plan. Backward keeps it, so it holds indices and no rows."""
+    """One forward's plan. Backward keeps it, so it holds indices and no rows.
+
+    The first send is made in two parts, `depart` and `arrive`, and the shared expert is queued between them.
+    """
+
+    def depart(self, x: Tensor, weights: Tensor) -> Rows:
+        """Queues the transfer of the rows last, and nothing that waits for it.
+
+        Under CUDA_DEVICE_MAX_CONNECTIONS=1 all streams share one queue. A kernel that waits for the transfer would
+        then hold back the shared expert behind it.
+        """
+
+    @property
+    def arrive(self) -> Callable[..., Work]:
+        """Takes what `depart` returned, and does the rest."""
 
     def send(self, *tokens: Tensor) -> Rows:
-        """`[T,H]` and `[T,K]` → `[S,H]` and `[S,J]`."""
+        """`[T,H]` and `[T,K]` → `[S,H]` and `[S,K]`."""
 
     def fetch(self, *received: Tensor) -> Rows:
-        """`[S,H]` and `[S,J]` → `[T,H]` and `[T,K]`."""
+        """`[S,H]` and `[S,K]` → `[T,H]` and `[T,K]`."""
 
 
-class SortingExchange(Exchange, Protocol):
-    @property
-    def slots(self) -> SlotOrder:
-        """Known after the first send."""
+class SideStream:
+    """A second CUDA stream, whose work starts after all that the caller's stream had queued when this was made.
+
+    No record_stream is needed. Inputs live until `join`, and memory from the side stream is reused only by later work
+    there, which first waits for the caller's stream.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.active = device.type == "cuda" and not torch.compiler.is_compiling()  # A compiler orders work itself.
+        if self.active:
+            self._stream, self._begun = _side_stream(device), torch.cuda.current_stream(device).record_event()
+
+    def wait_on_host(self) -> None:
+        """Until the device has reached the point at which this was made."""
+        if self.active and not self._begun.query():
+            self._begun.synchronize()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.active:
+            return function(*arguments)
+        self._stream.wait_event(self._begun)
+        with torch.cuda.stream(self._stream):
+            return function(*arguments)
+
+    def join(self) -> None:
+        if self.active:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 class ExchangeTransfer:
     """Sends on a second CUDA stream, so that the rows travel while the caller's stream runs the shared expert.
 
-    With `after_host_wait`, the send is held back until `wait` and until the device has caught up with this call: the
-    host then waits while the device runs the shared expert, and the rows still travel beside it.
+    With `after_host_wait`, the send needs sizes from the device. It is then held back until `wait`, so that the host
+    waits while the device runs the shared expert. If all streams share one queue, a send that is queued after the
+    shared expert cannot overtake it, so the host waits first, as in Megatron.
     """
 
-    def __init__(self, exchange: SortingExchange, x: Tensor, weights: Tensor, after_host_wait: bool = False) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: Exchange, x: Tensor, weights: Tensor, after_host_wait: bool = False) -> None:
+        self._exchange, self._after_host_wait = exchange, after_host_wait
         self._tokens: Rows = (x, weights)
-        self._received: Rows | None = None
-        overlap = x.is_cuda and not torch.compiler.is_compiling()  # A compiler orders the work itself.
-        self._started = torch.cuda.current_stream(x.device).record_event() if overlap else None
-        if not (after_host_wait and overlap):
-            self._received = self._send()
+        self._side = SideStream(x.device)
+        held_back = after_host_wait and self._side.active and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1"
+        self._travelling = None if held_back else self._depart()
 
     def wait(self) -> Work:
-        device = self._tokens[0].device
-        if self._received is None:
-            assert self._started is not None
-            self._started.synchronize()
-            self._received = self._send()
-        if self._started is not None:
-            torch.cuda.current_stream(device).wait_stream(_side_stream(device))
-        received, tokens = self._received, self._tokens
-        self._received, self._tokens = (), ()
-        x, weights = linear_map(lambda *_: received, self._exchange.fetch, *tokens)
-        return Work(x, weights, self._exchange.slots)
+        travelling = self._depart() if self._travelling is None else self._travelling
+        self._side.join()
+        exchange, tokens = self._exchange, self._tokens
+        self._travelling, self._tokens = (), ()
+        work = exchange.arrive(*travelling)
+        x, weights = _LinearMap.apply(lambda *_: (work.x, work.weights), exchange.send, exchange.fetch, *tokens)
+        return Work(x, weights, work.slots, work.counts)
 
     def combine(self, y: Tensor) -> Tensor:
         return linear_map(self._exchange.fetch, self._exchange.send, y)[0]
 
-    def _send(self) -> Rows:
-        tokens = [tensor.detach() for tensor in self._tokens]
-        if self._started is None:
-            return self._exchange.send(*tokens)
-        # No record_stream is needed. The inputs live until `wait` joins the streams, and memory from the side stream is
-        # reused only by a later send, which first waits for all that the caller's stream had queued.
-        stream = _side_stream(tokens[0].device)
-        stream.wait_event(self._started)
-        with torch.cuda.stream(stream):
-            return self._exchange.send(*tokens)
+    def _depart(self) -> Rows:
+        if self._after_host_wait:
+            self._side.wait_on_host()
+        return self._side.run(self._exchange.depart, *(tensor.detach() for tensor in self._tokens))
 
 
 def linear_map(forward: Callable[..., Rows], adjoint: Callable[..., Rows], *tensors: Tensor) -> Rows:
-    """`forward(*tensors)`, with `adjoint` as its backward."""
-    return _LinearMap.apply(forward, adjoint, *tensors)
+    """`forward(*tensors)`, with `adjoint` as its backward. It can be differentiated any number of times."""
+    return _LinearMap.apply(forward, forward, adjoint, *tensors)
 
 
 class _LinearMap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Rows], adjoint: Callable[..., Rows], *tensors: Tensor) -> Rows:
-        ctx.adjoint = adjoint
-        # Autograd would forbid changing a result in place if it were a view made in here.
-        return tuple(result.detach() for result in forward(*tensors))
+    """`result` gives what `forward` would, and may have been computed already."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    def forward(
+        ctx: Any,
+        result: Callable[..., Rows],
+        forward: Callable[..., Rows],
+        adjoint: Callable[..., Rows],
+        *tensors: Tensor,
+    ) -> Rows:
+        ctx.forward_map, ctx.adjoint = forward, adjoint
+        # Autograd would forbid changing a result in place if it were a view made in here.
+        return tuple(tensor.detach() for tensor in result(*tensors))
+
+    @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.adjoint(*gradients)
+        if torch.is_grad_enabled():  # create_graph=True
+            return None, None, None, *linear_map(ctx.adjoint, ctx.forward_map, *gradients)
+        return None, None, None, *ctx.adjoint(*gradients)
 
 
 @functools.cache

@@ -1,13 +1,9 @@
 """Scratch memory that every rank of a group on one node can read: symmetric memory on GPUs, a mapped file on CPUs."""
 
-import contextlib
 import functools
 import os
-import socket
 import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,35 +17,13 @@ from moe_plugin_kernels import Peers
 ALIGNMENT = 128
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where a group's ranks run. It is the same on all of them."""
-
-    nodes: int
-    peer_access: bool  # Each rank has a GPU of its own, and can address all the others.
-    cut_off: bool  # Some rank sees another's GPU, and cannot address it.
-
-
-def locate(group: dist.ProcessGroup) -> Placement:
-    """Collective, the first time that it is asked of a group."""
-    if group not in _placements:
-        device = torch.cuda.current_device() if torch.cuda.is_available() else None
-        nodes, devices = zip(*gathered_objects((socket.gethostname(), device), group), strict=True)
-        apart = len(set(nodes)) == 1 and None not in devices and len(set(devices)) == len(devices)
-        visible = apart and max(devices) < torch.cuda.device_count()
-        reaches = visible and all(d == device or torch.cuda.can_device_access_peer(device, d) for d in devices)
-        reach, cut_off = zip(*gathered_objects((reaches, visible and not reaches), group), strict=True)
-        _placements[group] = Placement(len(set(nodes)), all(reach), any(cut_off))
-    return _placements[group]
-
-
 class PeerMemory:
     """One for each group and device, shared by all layers. It holds nothing between two exchanges."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
         self.size, self.rank = size, group.rank()
         allocate = _symmetric if device.type == "cuda" else _mapped
-        buffers, self._barrier = allocate(group, device, size)
+        buffers, self.barrier = allocate(group, device, size)
         self.peers = Peers(buffers, torch.tensor([buffer.data_ptr() for buffer in buffers], device=device))
 
     @staticmethod
@@ -65,18 +39,15 @@ class PeerMemory:
                 by_device[device] = PeerMemory(group, device, max(size, 2 * held, ALIGNMENT))
         return by_device[device]
 
-    @contextlib.contextmanager
-    def published(self, tensors: Sequence[Tensor], starts: Sequence[int]) -> Iterator[Peers]:
-        """Inside the block, every rank's `tensors` lie at the byte offsets `starts` of its buffer."""
+    def publish(self, tensors: Sequence[Tensor], starts: Sequence[int]) -> None:
+        """From now until the next call, every rank's `tensors` lie at the byte offsets `starts` of its buffer."""
+        self.barrier()  # No rank may write while another still reads.
         for tensor, start in zip(tensors, starts, strict=True):
             place = self.peers.buffers[self.rank][start : start + tensor.nbytes]
             place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        self._barrier()
-        yield self.peers
-        self._barrier()  # No rank may write again while another still reads.
+        self.barrier()
 
 
-_placements: weakref.WeakKeyDictionary[dist.ProcessGroup, Placement] = weakref.WeakKeyDictionary()
 _memories: dict[dist.ProcessGroup, dict[torch.device, PeerMemory]] = {}
 
 _Allocation = tuple[tuple[Tensor, ...], Callable[[], Any]]  # every rank's buffer, and a barrier

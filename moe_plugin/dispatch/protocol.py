@@ -20,6 +20,7 @@ class DispatchSetup:
     max_tokens: int | None  # a bound on every rank's T
     budget: int | None  # a bound on the routes kept for one rank; None if dropless
     backend: Backend  # for the kernels that sort and move rows
+    nodes: tuple[int, ...] = ()  # each rank's node, numbered from 0; empty means one node
 
     @property
     def ranks(self) -> int:
@@ -33,10 +34,19 @@ class DispatchSetup:
     def local_experts(self) -> int:
         return self.num_experts // self.ranks
 
+    @property
+    def relays(self) -> bool:
+        """Whether passing tokens through one rank of each node saves bytes between nodes."""
+        return 1 < len(set(self.nodes)) < self.ranks and self.top_k > 1
+
     def reserved_rows(self, tokens: int) -> int:
         """The most routes that can reach one rank if each source has `tokens`."""
         collapsed = self.ranks * tokens * min(self.top_k, self.local_experts)
         return collapsed if self.budget is None else min(collapsed, self.budget)
+
+    def received_rows(self, tokens: int) -> int:
+        """The most tokens that can reach one rank if each source has `tokens`."""
+        return min(self.ranks * tokens, self.reserved_rows(tokens))
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,8 @@ class Work:
 
     x: Tensor  # [S,H] rows, in any order
     weights: Tensor  # [S,J] differentiable; they travel with the rows
-    slots: SlotOrder  # the slots sorted by local expert, with Eq. 26's offsets
+    slots: SlotOrder  # the slots sorted by local expert, with the first sorted row of each (Eq. 26)
+    counts: Tensor | None = None  # [E] int64 on the host: each expert's routes, if the dispatcher has already read them
 
 
 class Transfer(Protocol):

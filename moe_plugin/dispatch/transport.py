@@ -12,6 +12,7 @@ from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, c
 from moe_plugin.dispatch.allgather import Gather
 from moe_plugin.dispatch.choice import BUILT_IN, build_dispatcher, check_dispatcher
 from moe_plugin.dispatch.exchange import linear_map
+from moe_plugin.dispatch.placement import nodes_of
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
@@ -88,6 +89,7 @@ class Transport(nn.Module):
             max_tokens=self.admission.max_tokens,
             budget=policy.rows if policy else None,
             backend=row_backend(config, x),
+            nodes=nodes_of(self.expert_group),
         )
         return build_dispatcher(config.dispatcher, setup, x.device)
 

@@ -59,12 +59,13 @@ class DispatcherAdapter(MoETokenDispatcher):
         if options.experts not in STOCK_EXPERTS:
             return work.x, work.slots, work.weights
         # Stock experts take sorted rows with none to spare, and their counts on the host.
-        offsets, backend = work.slots.offsets.cpu(), row_backend(options, work.x)
-        slots = self._in_flight.sorted_for_stock = replace(work.slots, order=work.slots.order[: int(offsets[-1])])
+        counts = work.slots.offsets.diff().cpu().long() if work.counts is None else work.counts
+        backend = row_backend(options, work.x)
+        slots = self._in_flight.sorted_for_stock = replace(work.slots, order=work.slots.order[: int(counts.sum())])
         weights = gather_rows(
             work.weights.reshape(-1, 1), replace(slots, position=slots.position.view(-1, 1)), backend=backend
         )
-        return gather_rows(work.x, slots, backend=backend), offsets.diff().long(), weights.flatten()
+        return gather_rows(work.x, slots, backend=backend), counts, weights.flatten()
 
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
         assert self._in_flight is not None

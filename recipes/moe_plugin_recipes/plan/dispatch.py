@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from moe_plugin import ConfigError, registry
 from moe_plugin.dispatch.capacity import Budget
 from moe_plugin.dispatch.choice import COMMUNICATING, choose_dispatcher
+from moe_plugin.dispatch.destinations import reach
 from moe_plugin.dispatch.protocol import DispatchSetup
 from moe_plugin.dispatch.rowwise import scratch_regions
 from moe_plugin_recipes.plan.job import Job
@@ -42,9 +43,12 @@ class Dispatch:
             fair, local = moe.capacity.order == "fair", moe.num_experts // self.ranks
             budget = Budget(moe.capacity.factor, moe.top_k * self.max_tokens, self.ranks, local, fair)
             self.budget = registry.capacity_policies[moe.capacity.policy](budget).rows
-        self.setup = PlannedSetup(None, moe.num_experts, moe.top_k, self.max_tokens, self.budget, "torch", self.ranks)
+        self.nodes = _nodes(job)
+        self.setup = PlannedSetup(
+            None, moe.num_experts, moe.top_k, self.max_tokens, self.budget, "torch", self.nodes, ranks=self.ranks
+        )
         self.balanced_rows = min(self.top_k * self.tokens, self.budget or self.top_k * self.tokens)
-        self.remote_peers = _remote_peers(job)
+        self.remote_peers = _remote_peers(self.nodes)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -69,37 +73,54 @@ class Dispatch:
         if name == "allgather":
             return Load(self.ranks * self.max_tokens, reserved, 0)
         if name == "rowwise":
-            return Load(reserved, reserved, 0)
-        rows = self.setup.reserved_rows(self.tokens) if collapsed else self.balanced_rows
-        return Load(rows, rows, self.balanced_rows)
+            return Load(self.setup.received_rows(self.max_tokens), reserved, 0)
+        sent = round(self.ranks * self.rows_for(1))
+        if collapsed:
+            return Load(self.setup.received_rows(self.tokens), self.setup.reserved_rows(self.tokens), sent)
+        return Load(sent, self.balanced_rows, sent)
+
+    def rows_for(self, ranks: float) -> float:
+        """How many of one source's tokens need any of so many `ranks`, under uniform routing."""
+        experts = self.job.recipe.moe.num_experts
+        kept = self.balanced_rows * ranks / self.ranks
+        return min(self.tokens * reach(round(experts * ranks / self.ranks), experts, self.top_k), kept)
 
     def peer_memory(self, name: str) -> int:
         if name != "rowwise":
             return 0
         return scratch_regions(self.setup, self.max_tokens, self.row_bytes, WEIGHT_BYTES)[-1]
 
-    def link_bytes(self, name: str, routes: float) -> tuple[float, float]:
-        """Forward and backward, from one rank to one other, if each keeps `routes` routes for the other's experts."""
+    def link_bytes(self, name: str, rows: float) -> tuple[float, float]:
+        """Forward and backward, from one rank to one other, if each has `rows` tokens for the other."""
         if name == "local":
             return 0, 0
-        counts = 8 * (self.setup.num_experts + 1)
+        counts = 8 * (self.job.recipe.moe.num_experts + 1)
         if name == "allgather":
-            rows = self.max_tokens * (2 * self.row_bytes + self.top_k * WEIGHT_BYTES)
-            return rows + 4 * self.top_k * self.max_tokens + counts, rows  # Expert ids travel as int32.
-        rows_and_weights = routes * (2 * self.row_bytes + WEIGHT_BYTES)
-        slots = 4 * routes if name == "rowwise" else 0
-        return rows_and_weights + slots + counts, rows_and_weights
+            rows = self.max_tokens
+        else:
+            counts += 8 * self.ranks * (1 + self.setup.relays)
+        backward = rows * (2 * self.row_bytes + self.top_k * WEIGHT_BYTES)
+        return backward + 4 * rows * (self.top_k + (name == "rowwise")) + counts, backward  # with the experts' ids
+
+    def _mean_rows(self) -> tuple[float, float]:
+        """The rows that a rank sends to each peer, as the mean over all peers and over those on other nodes."""
+        if not self.setup.relays:
+            return self.rows_for(1), self.rows_for(1)
+        nodes = len(set(self.nodes))
+        remote = (nodes - 1) * self.rows_for(self.ranks / nodes)
+        near = (self.ranks - nodes) * self.rows_for(1)  # It passes on the tokens of one source from each node.
+        return (remote + near) / (self.ranks - 1), remote / self.remote_peers
 
     def figures(self, name: str) -> dict[str, object]:
         job, parallel = self.job, self.job.recipe.parallel
-        forward, backward = self.link_bytes(name, self.balanced_rows / self.ranks)
-        one_source = self.tokens * min(self.top_k, self.setup.local_experts)
-        hottest = sum(self.link_bytes(name, min(one_source, self.budget or one_source)))
+        mean, remote = (self.link_bytes(name, rows) for rows in self._mean_rows())
+        one_link = self.tokens * (len(set(self.nodes)) if self.setup.relays else 1)
+        hottest = sum(self.link_bytes(name, min(one_link, self.budget or one_link)))
         layers = max(
             sum(job.is_moe(layer) for chunk in job.chunks(stage) for layer in chunk)
             for stage in range(parallel.pipeline)
         )
-        step = layers * job.microbatches * (_forwards(job) * forward + backward)
+        step, remote_step = (layers * job.microbatches * (_forwards(job) * f + b) for f, b in (mean, remote))
         balanced, worst = (self.load(name, collapsed).received for collapsed in (False, True))
         return {
             "dispatcher": name,
@@ -107,10 +128,10 @@ class Dispatch:
             "buffer_bytes": balanced * self.row_bytes * (name != "local"),
             "worst_buffer_bytes": worst * self.row_bytes * (name != "local"),
             "peer_memory_bytes": self.peer_memory(name),
-            "link_bytes": round(forward + backward),
+            "link_bytes": round(sum(mean)),
             "worst_link_bytes": round(hottest),
             "rank_step_bytes": round(step * (self.ranks - 1)),
-            "off_node_step_bytes": round(step * self.remote_peers),
+            "off_node_step_bytes": round(remote_step * self.remote_peers),
         }
 
 
@@ -120,10 +141,15 @@ def _forwards(job: Job) -> int:
     return 1 + (job.recipe.model.recompute != "none") + (exact and job.microbatches > 1)
 
 
-def _remote_peers(job: Job) -> int:
-    """The most peers that any rank has on other nodes. Megatron numbers ranks by width shard first, then by expert."""
+def _nodes(job: Job) -> tuple[int, ...]:
+    """Each rank's node, in the expert group that is most spread out. Megatron numbers ranks by width shard first."""
     parallel = job.recipe.parallel
     node, shards, span = parallel.ranks_per_node, parallel.expert_tensor, parallel.expert * parallel.expert_tensor
     starts = range(0, min(job.ranks, math.lcm(span, node)), span)
     groups = (range(start + shard, start + span, shards) for start in starts for shard in range(shards))
-    return max(len(group) - min(collections.Counter(rank // node for rank in group).values()) for group in groups)
+    return max((tuple(rank // node - group[0] // node for rank in group) for group in groups), key=_remote_peers)
+
+
+def _remote_peers(nodes: tuple[int, ...]) -> int:
+    """The most peers that any rank has on other nodes."""
+    return len(nodes) - min(collections.Counter(nodes).values())

@@ -20,14 +20,23 @@ from tests.core.reference import make_layer, randn
         (8, 100, None, True, True, "alltoall", "8 times"),
         (8, 100, 800, True, True, "rowwise", "address"),
         (8, 100, 801, True, True, "alltoall", "reserve"),
-        (4, 100, 500, True, False, "allgather", "top_k"),
-        (8, 100, 500, True, False, "alltoall", "large"),
+        (2, 100, 500, True, False, "allgather", "1.06 times"),
+        (4, 100, 500, True, False, "alltoall", "1.44 times"),
     ],
 )
 def test_auto(ranks, max_tokens, budget, on_gpu, peer_access, name, reason):
     setup = DispatchSetup(dist.ProcessGroup(0, ranks), 64, 4, max_tokens, budget, "torch")
     chosen, why = choose_dispatcher(setup, on_gpu, peer_access)
     assert chosen == name and reason in why
+
+
+@pytest.mark.parametrize(
+    ("nodes", "name", "ratio"), [((0, 1, 2, 3), "allgather", "1.1"), ((0, 0, 1, 1), "alltoall", "2")]
+)
+def test_auto_counts_the_bytes_between_nodes(nodes, name, ratio):
+    setup = DispatchSetup(dist.ProcessGroup(0, 4), 128, 8, 100, 1000, "torch", nodes)
+    chosen, why = choose_dispatcher(setup, on_gpu=True, peer_access=False)
+    assert chosen == name and f" {ratio}" in why and "between nodes" in why
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`plan RECIPE`. `integration/plan` compares it with real runs."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -38,20 +39,22 @@ def test_the_budget_and_the_bytes_of_a_cluster(plan):
     assert (found["layout"]["nodes"], found["layout"]["vocabulary"], found["notes"]) == (64, 100352, [])
     assert found["capacity"]["budget"] == 1.25 * K * T and found["dispatcher"]["name"] == "rowwise"
     assert found["rowwise"]["buffer_bytes"] == found["alltoall"]["worst_buffer_bytes"] == 1.25 * K * T * row
-    assert found["rowwise"]["peer_memory_bytes"] == 1.25 * K * T * (row + 4) + 4 * K * T
-    for name, rows in (("alltoall", K * T / P), ("rowwise", K * T / P), ("allgather", T)):
+    assert found["rowwise"]["peer_memory_bytes"] == 1.25 * K * T * (row + 4 * K) + 8 * K * T
+    once = T * (1 - math.comb(42, K) / math.comb(48, K))  # Each rank has 6 of 48 experts.
+    for name, rows in (("alltoall", once), ("rowwise", once), ("allgather", T)):
         assert found[name]["link_bytes"] == pytest.approx(4 * rows * row, rel=0.01)
-        assert found[name]["rank_step_bytes"] == 31 * (P - 1) * found[name]["link_bytes"]
+        assert found[name]["rank_step_bytes"] == pytest.approx(31 * (P - 1) * found[name]["link_bytes"])
         assert found[name]["off_node_step_bytes"] == 0
 
 
 @pytest.mark.parametrize(
-    ("layout", "remote"), [("parallel.expert=16", 8 / 15), ("parallel.expert=8 parallel.expert_tensor=2", 4 / 7)]
+    ("layout", "tokens"), [("parallel.expert=16", 4096), ("parallel.expert=8 parallel.expert_tensor=2", 8192)]
 )
-def test_an_expert_group_that_spans_nodes(plan, layout, remote):
+def test_between_two_nodes_a_token_crosses_once(plan, layout, tokens):
     found = plan(f"olmo-cluster {layout} --ranks 64")
     assert found["dispatcher"]["name"] == "alltoall" and not found["rowwise"]["usable"]
-    assert found["alltoall"]["off_node_step_bytes"] == pytest.approx(remote * found["alltoall"]["rank_step_bytes"])
+    rows = 31 * found["layout"]["microbatches"] * tokens * (1 - math.comb(24, 4) / math.comb(48, 4))
+    assert found["alltoall"]["off_node_step_bytes"] == pytest.approx(4 * rows * 2 * 2560, rel=0.01)
 
 
 def test_more_replicas_shard_only_the_optimizer(plan):
@@ -62,7 +65,7 @@ def test_more_replicas_shard_only_the_optimizer(plan):
 
 def test_only_dropless_alltoall_grows_when_routing_collapses(plan):
     found = plan("olmo-cluster moe.capacity.policy=dropless")
-    assert found["alltoall"]["worst_buffer_bytes"] == 8 * found["alltoall"]["buffer_bytes"]
+    assert found["alltoall"]["worst_buffer_bytes"] == 8 * 4096 * 2 * 2560 > 2 * found["alltoall"]["buffer_bytes"]
     assert found["memory"][0]["worst_total"] == found["alltoall"]["worst_memory_bytes"] > found["memory"][0]["total"]
     assert found["rowwise"]["worst_memory_bytes"] == found["rowwise"]["memory_bytes"]
 
