@@ -1,15 +1,25 @@
-"""Every use of PyTorch's private names, each with its reason."""
+"""Every private name of PyTorch that the core uses, each with its reason. All exist in PyTorch 2.11 to 2.14."""
 
 import contextlib
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
-    """Hides one-off work from PyTorch's own dispatch modes (2.11 to 2.13 have no public way).
+    """Hides work from PyTorch's own dispatch modes.
 
-    Selective checkpointing records a forward's operators to replay them, and would replay those of a first-use check.
+    Selective checkpointing is one. It expects a forward and its recompute to run the same operations.
     """
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     watched = any(type(mode).__module__.startswith("torch.") for mode in modes)
@@ -19,3 +29,127 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
 def group_named(name: str) -> dist.ProcessGroup:
     """Operators and constant functions take a group's name, and 2.11 to 2.13 have no public way back to the group."""
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def backward_id() -> int | None:
+    """A number for the backward pass that is running on this thread, if one is."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def in_backward() -> bool:
+    return backward_id() is not None
+
+
+def inside_autograd_function() -> bool:
+    """Whether an autograd function's forward is running. Unlike `no_grad`, that turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@contextlib.contextmanager
+def autograd_enabled() -> Iterator[None]:
+    """`enable_grad` that also works inside a custom operator, which PyTorch runs below autograd."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        yield
+
+
+def running_autograd_functions() -> list[Any]:
+    """The `ctx` of each autograd function whose forward is running: reentrant checkpoints and compiled graphs.
+
+    No public call gives them. Each becomes the autograd node whose backward may run that forward again.
+    """
+    contexts = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            contexts.append(frame.f_locals.get(code.co_varnames[0]))
+        frame = frame.f_back
+    return [context for context in contexts if isinstance(context, BackwardCFunction)]
+
+
+def current_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def checkpoint_frames() -> tuple[list[Any], Any]:
+    """The non-reentrant checkpoints whose forward is running, and the one that is being recomputed, if any.
+
+    PyTorch and Transformer Engine both keep one object for each, which only their saved-tensor hooks refer to.
+    """
+    autograd: Any = torch._C._autograd
+    stack = []
+    while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    running = []
+    for pack, _ in stack:
+        name = getattr(pack, "__qualname__", "")
+        if name.startswith("_recomputation_hook"):
+            variables = _closure(pack)
+            return running, variables["frame"] if "frame" in variables else variables["target_frame_ref"]()
+        if name.startswith("_checkpoint_hook"):
+            running.append(_closure(pack)["frame"])
+    return running, None
+
+
+def _closure(function: Callable[..., Any]) -> dict[str, Any]:
+    plain = inspect.unwrap(function)
+    return dict(zip(plain.__code__.co_freevars, (cell.cell_contents for cell in plain.__closure__), strict=True))
+
+
+def gradient_destination(weight: Tensor | None) -> Literal["accumulated", "returned"] | None:
+    """In backward: whether the gradient of `weight` goes to `.grad`, is returned by `autograd.grad`, or neither.
+
+    Without a `weight`, any parameter upstream of the running node stands for it.
+    """
+    if torch.autograd._is_checkpoint_valid():  # A plain `backward()`, which reaches everything.
+        return "accumulated"
+    queue, seen = deque([current_autograd_node()]), set()
+    while queue:
+        node = queue.popleft()
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) if weight is None else leaf is weight or node is weight.grad_fn:
+            try:
+                if torch._C._will_engine_execute_node(node):
+                    return "accumulated"
+            except RuntimeError:  # Its answer for a leaf that is among the inputs of `autograd.grad`.
+                return "returned"
+            if weight is not None:
+                return None
+        upstream = [other for other, _ in node.next_functions if other is not None and other not in seen]
+        seen.update(upstream)
+        queue.extend(upstream)
+    return None
+
+
+def data_parallel_wrapper(module: nn.Module) -> str | None:
+    """In a forward: the name of the wrapper that averages the gradients of `module` over ranks, if there is one."""
+    if getattr(module, "_is_fsdp_managed_module", False):
+        return "FSDP"
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    own = {id(parameter) for parameter in module.parameters()} if ddp else set()
+    return "DistributedDataParallel" if ddp and any(id(p) in own for p in ddp._module_parameters) else None
+
+
+class FixedDtype(Tensor):
+    """A buffer that keeps its dtype when its `.data` is replaced, which is how FSDP1 casts buffers.
+
+    Operations on it give plain tensors.
+    """
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        kept = value if value.dtype == self.dtype else self.detach().to(value.device)
+        torch._C.TensorBase.data.__set__(self, kept)  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone().as_subclass(FixedDtype))

@@ -5,7 +5,30 @@ from collections.abc import Iterable
 
 
 class ConfigError(ValueError):
-    """A setting or input that cannot be honoured. The message is one line: the key, the value and the fix."""
+    """A setting or input that cannot be honoured. The message is one line: the key, the value and the fix.
+
+    Attributes:
+        key, value: the setting at fault and its value. `key` is None if the error is not about one setting.
+        fix: the rest of the message, which says what is wrong and what to change.
+    """
+
+    def __init__(self, fix: str, key: str | None = None, value: object = ...) -> None:
+        super().__init__(fix, *(() if key is None else (key, value)))
+        self.fix, self.key, self.value = fix, key, value
+
+    def __str__(self) -> str:
+        return self.fix if self.key is None else f"{self.setting} {self.fix}"
+
+    @property
+    def setting(self) -> str:
+        """`key=value`, as the message begins."""
+        return str(self.key) if self.value is ... else f"{self.key}={self.value!r}"
+
+    def within(self, section: str) -> "ConfigError":
+        """The same error for options that lie in a `section`, such as "moe.", of a larger set."""
+        if self.key is None:
+            return ConfigError(section + self.fix)
+        return ConfigError(self.fix, section + self.key, self.value)
 
 
 class StorageError(OSError):

@@ -5,18 +5,15 @@ import math
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from moe_plugin.balancing.balancer import Balancer
-from moe_plugin.balancing.losses import Documents
+from moe_plugin.balancing.scopes import Documents
+from moe_plugin.compat import data_parallel_wrapper
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
 from moe_plugin.experts import Experts, SharedExpert
 from moe_plugin.groups import group_rank, group_size
-from moe_plugin.routing.router import Router
-
-INIT_STD = 0.02
+from moe_plugin.routing.router import INIT_STD, Router
 
 
 class MoE(nn.Module):
@@ -31,19 +28,24 @@ class MoE(nn.Module):
         super().__init__()
         for key, names in (("dispatcher", ("megatron",)), ("experts", ("megatron", "transformer_engine"))):
             config.require(key, getattr(config, key) not in names, f"exists only in a Megatron model; set {key}=auto.")
-        self.config, self.expert_group = config, expert_group
-        self.router = Router(config, Balancer(config))
+        self.expert_group, self.scales = expert_group, config.scales
+        self.router = Router(config)
         self.transport = Transport(config, expert_group)
         self.experts = Experts(config, config.num_experts // group_size(expert_group), config.expert_width)
         self.shared = SharedExpert(config) if config.shared_width else None
-        self.shared_scale = config.scales.shared
         self.reset_parameters()
+
+    @property
+    def config(self) -> MoEConfig:
+        """The layer's options, with the changes that callbacks have made."""
+        return self.router.options
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Normal weights and a zero bias. Ranks that share a seed get their slices of the same experts."""
-        self.router.balancer.bias.zero_()
-        for weight in (self.router.weight, *(self.shared.parameters() if self.shared else ())):
+        self.router.reset_parameters()
+        self.router.balancer.reset_parameters()
+        for weight in self.shared.parameters() if self.shared else ():
             weight.normal_(std=INIT_STD)
         w1, w2 = self.experts.w1, self.experts.w2
         seed = int(torch.randint(2**62, (), device="cpu")) + group_rank(self.expert_group) * len(w1)
@@ -59,22 +61,20 @@ class MoE(nn.Module):
             padding_mask: `[...,S]` bool, True at padding. Padding is not routed or counted, and its output is zero.
             document_ids: `[...,S]` integers. For the instance scope, a sequence's tokens with one id are one document.
         """
-        self.router.require_agreement(self.expert_group)
+        self.router.balancer.require_agreement(self.expert_group)
         self._check(x, padding_mask, document_ids)
         tokens = x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()
         if padding is not None:
             tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
-        by_instance = "instance" in self.router.balancer.coefficients
+        by_instance = "instance" in self.config.loss_terms
         routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None, zeroed=True)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        transfer = self.transport.start(tokens, routes, self.router.balancer, x.shape[:-1])
-        shared = None if self.shared is None else self.shared(tokens)
+        transfer = self.transport.start(tokens, routes, x.shape[:-1])
+        shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
         y = transfer.combine(self.experts(transfer.wait()))
-        if shared is not None:  # Not add's alpha, which Inductor cannot take under recompute with dynamic shapes.
-            y = y + (shared if self.shared_scale == 1 else shared * self.shared_scale)
-        return y.view(x.shape)
+        return (y if shared is None else y + shared).view(x.shape)
 
     def _check(self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None) -> None:
         if x.dim() < 2 or x.shape[-1] != self.config.hidden_size:
@@ -86,19 +86,16 @@ class MoE(nn.Module):
                 raise ConfigError(f"{name} has shape {tuple(given.shape)}; give {tuple(x.shape[:-1])}, one a token.")
         if padding_mask is not None and padding_mask.dtype != torch.bool:
             raise ConfigError(f"padding_mask is {padding_mask.dtype}; give booleans that are True at padding.")
-        ddp = DistributedDataParallel._get_active_ddp_module() if group_size(self.expert_group) > 1 else None
-        if ddp is not None and any(parameter is self.experts.w1 for parameter in ddp._module_parameters):
+        if group_size(self.expert_group) > 1 and (wrapper := data_parallel_wrapper(self.experts)):
             raise ConfigError(
-                "DistributedDataParallel would average the gradients of different experts; drop expert_group, or "
-                "use MegatronStrategy for expert parallelism."
+                f"{wrapper} would mix up the experts of different ranks; drop expert_group, or use MegatronStrategy "
+                "for expert parallelism."
             )
 
 
 def _documents(x: Tensor, document_ids: Tensor | None) -> Documents:
-    sequences, length = math.prod(x.shape[:-2]), x.shape[-2]
-    first = torch.arange(sequences, device=x.device)[:, None]
-    if document_ids is None:
-        return Documents(first.expand(-1, length).flatten(), sequences)
-    # A document's number is its first place among the sorted ids. Most numbers go unused, but no host wait is needed.
-    ids = document_ids.reshape(sequences, length).long().contiguous()
-    return Documents((first * length + torch.searchsorted(ids.sort(1).values, ids)).flatten(), sequences * length)
+    count, length = math.prod(x.shape[:-2]), x.shape[-2]
+    sequence = torch.arange(count, device=x.device)[:, None].expand(-1, length)
+    return Documents.of_sequences(
+        sequence, count, None if document_ids is None else document_ids.reshape(count, length)
+    )

@@ -15,14 +15,14 @@ class Registry:
 
     def __init__(self, group: str, reserved: tuple[str, ...] = (), **built_in: str) -> None:
         self.group = group
-        self._reserved = reserved  # Names that can be chosen, and stand for no part.
+        self.reserved = reserved  # Names that can be chosen, and stand for no part.
         self._paths = built_in
         self._parts: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
-        """A decorator that adds a part under a new lower-case `name`."""
-        if name != name.lower() or name in {*self._reserved, *self._paths, *self._parts}:
-            raise ConfigError(f"{self.group} cannot register {name!r}; choose a new name in lower case.")
+        """A decorator that adds a part under a lower-case `name`. It replaces an earlier part, but no built-in one."""
+        if name != name.lower() or name in {*self.reserved, *self._paths}:
+            raise ConfigError(f"{self.group} cannot register {name!r}; choose a lower-case name that is not built in.")
 
         def add(part: T) -> T:
             self._parts[name] = part
@@ -32,11 +32,11 @@ class Registry:
 
     def canonical(self, key: str, name: str) -> str:
         """`name` in lower case, if it is known. `key` is the setting that gave it."""
-        known = {*self._reserved, *self._paths, *self._parts}
+        known = {*self.reserved, *self._paths, *self._parts}
         if name.lower() not in known:
             known |= entry_points(group=self.group).names
         if name.lower() not in known:
-            raise ConfigError(f"{key}={name!r} is unknown. {nearest(name.lower(), known)}")
+            raise ConfigError(f"is unknown. {nearest(name.lower(), known)}", key, name)
         return name.lower()
 
     def __getitem__(self, name: str) -> Any:
@@ -45,6 +45,12 @@ class Registry:
         return self._parts[name] if name in self._parts else entry_points(group=self.group)[name].load()
 
 
+score_functions = Registry(
+    "moe_plugin.score_functions",
+    reserved=("softmax", "topk_softmax", "sigmoid"),  # The router's kernels compute these.
+    sqrtsoftplus="moe_plugin.routing.scores:sqrtsoftplus",
+)
+balance_losses = Registry("moe_plugin.balance_losses", switch="moe_plugin.balancing.losses:switch")
 merge_rules = Registry(
     "moe_plugin.merge_rules",
     olmo="moe_plugin.config.merge:olmo",

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from moe_plugin import Balance, Step
+from moe_plugin import Step
 from moe_plugin.config import Scope
 from moe_plugin.lightning import MegatronStrategy
 from moe_plugin_recipes.data import open_corpus
@@ -19,7 +19,7 @@ from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.training.batches import CorpusBatches
 from moe_plugin_recipes.training.model import gpt_module
 
-CHOICES = {"no loss": Balance()} | {scope: Balance(scope, 0.01) for scope in get_args(Scope)}
+CHOICES = {"no loss": {"coeff": 0}} | {scope: {"scope": scope, "coeff": 0.01} for scope in get_args(Scope)}
 ROUNDS = 10  # The first only warms up.
 
 
@@ -29,8 +29,7 @@ class Turns(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         self.name = list(CHOICES)[trainer.global_step % len(CHOICES)]
-        for balancer in Step(module).balancers.values():
-            balancer.balance = CHOICES[self.name]
+        Step(module).configure(balance=CHOICES[self.name])
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.seconds[self.name].append(1 / float(trainer.callback_metrics["tokens_per_s"]))

@@ -1,6 +1,7 @@
 """Every scope, and the bias, when a step's tokens lie on several ranks."""
 
 import itertools
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from integration.core.parity import case, shard
 from integration.ranks import run_ranks
 from moe_plugin import MoE, Step
-from moe_plugin.balancing.balancer import Balancer
-from moe_plugin.balancing.losses import Documents
+from moe_plugin.balancing.host import Host
+from moe_plugin.balancing.scopes import Documents
 from moe_plugin.groups import TokenGroups
 from tests import oracle
 from tests.compare import assert_close
@@ -47,6 +48,16 @@ def test_ddp_with_accumulation(world):
     run_ranks(world, under_ddp)
 
 
+@dataclass
+class Sharded(Host):
+    groups: TokenGroups = None
+    per_token_loss: bool = False
+
+    def loss_scale(self, step_scale):
+        """In per-token mode the loop neither averages over microbatches nor over replicas."""
+        return 1.0 if self.per_token_loss else step_scale
+
+
 def over_shards():
     replica, part = divmod(dist.get_rank(), 2)
     groups = TokenGroups(dist.new_subgroups(2)[0], dist.group.WORLD)
@@ -62,9 +73,7 @@ def over_shards():
     for scope, loss_tokens in itertools.product(oracle.SCOPES, (None, 37)):
         with case(scope, loss_tokens):
             layer = balanced_layer(scope)
-            # In per-token mode the loop neither averages over microbatches nor over replicas.
-            scale = None if loss_tokens is None else lambda _: 1.0
-            layer.router.balancer = Balancer(layer.config, groups, scale, per_token=loss_tokens is not None)
+            layer.router.balancer.host = Sharded(groups, per_token_loss=loss_tokens is not None)
             step = Step(layer)
             step.begin(2)
             with step.prepass():

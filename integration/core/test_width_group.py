@@ -34,7 +34,7 @@ def check(expert_group, width_group, dispatcher, capacity, scenario):
     x, upstreams = xs[rank].clone().requires_grad_(), [randn(*x.shape, seed=50 + r) for r, x in enumerate(xs)]
     step.begin()
     with dirty_memory():
-        transfer = transport.start(x, router(x, ~valid[rank]), router.balancer)
+        transfer = transport.start(x, router(x, ~valid[rank]))
         y = transfer.combine(experts(transfer.wait()))
         y.backward(upstreams[rank])
     dist.all_reduce(router.weight.grad)
@@ -72,7 +72,7 @@ def one_rank_too_long():
     for capacity in ({"max_tokens": TOKENS}, {}):
         layer = make_layer(capacity=capacity)
         with case(capacity), pytest.raises(ConfigError, match="max_tokens"):
-            Transport(layer.config, *pair).start(x, layer.router(x), layer.router.balancer)
+            Transport(layer.config, *pair).start(x, layer.router(x))
 
 
 def test_too_many_tokens_in_one_width_group_stop_the_other_too():

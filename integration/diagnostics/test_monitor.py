@@ -34,12 +34,13 @@ from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
 from integration.recipes import runs
 from moe_plugin import ConfigError
+from moe_plugin.balancing.balancer import Phase
+from moe_plugin.compat import in_backward
 from moe_plugin.diagnostics import read_routing
 from moe_plugin.diagnostics.names import TERMS
 from moe_plugin.megatron import RoutingWatch, with_prepass
 from moe_plugin.megatron.compat.versions import MOE_SEES_PACKING
 from moe_plugin.megatron.modules.router import PluginRouter
-from moe_plugin.routing.recording import in_backward
 from tests import oracle
 from tests.diagnostics import reference
 
@@ -95,7 +96,7 @@ class RawRoutes:
         return torch.zeros(EXPERTS).double() if bias is None else bias.double()
 
     def routed(self, router, arguments, output):
-        self.real = not in_backward() and getattr(getattr(router, "balancer", None), "prepass", None) is None
+        self.real = not in_backward() and not (hasattr(router, "balancer") and router.balancer.phase is Phase.PREPASS)
         if self.real:
             logits = arguments[0].detach().flatten(0, 1).double() @ router.weight.detach().double().T
             self.chosen = oracle.select(logits, TOP_K, self.score, self.bias)

@@ -1,290 +1,325 @@
-"""One layer's balancing state: its bias, and counters that advance in backward.
+"""One layer's balancing state: its options, its bias, and the counters of the current step.
 
-A forward cannot tell whether it is a recompute, an evaluation or a warm-up, but each training microbatch has exactly
-one backward. So that is where routes are counted, counts are reduced, and the losses' gradients arise.
+A forward cannot tell whether it is an evaluation or a warm-up, but a training microbatch always has a backward. So
+that is where routes are counted, where counts are summed over ranks, and where the losses' gradients arise.
 """
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self, get_args
+import dataclasses
+import enum
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moe_plugin import registry
-from moe_plugin.balancing.losses import Documents, Microbatch, Window
-from moe_plugin.balancing.observer import Observer
-from moe_plugin.config import MoEConfig, Scope
-from moe_plugin.config.schedules import Schedule, ever_positive, value_at
+from moe_plugin import compat, registry
+from moe_plugin.agreement import require_same
+from moe_plugin.balancing.bias import BiasController
+from moe_plugin.balancing.bias_state import SelectionBias
+from moe_plugin.balancing.calls import Call, Checkpoints
+from moe_plugin.balancing.counters import TERMS, Counters, StepInputs
+from moe_plugin.balancing.host import Host
+from moe_plugin.balancing.losses import loss_and_gradient, switch
+from moe_plugin.balancing.report import LayerReport, Observer
+from moe_plugin.balancing.scopes import Microbatch, Scopes
+from moe_plugin.config import MoEConfig
+from moe_plugin.config.schedules import value_at
 from moe_plugin.errors import ConfigError
-from moe_plugin.groups import TokenGroups
-from moe_plugin.routing.scores import count_routes
+from moe_plugin.groups import Group, group_size
+from moe_plugin.notices import warn_once
 from moe_plugin_kernels.tracing import Handle
 
-TERMS: tuple[str, ...] = (*get_args(Scope), "z")
+Gradients = tuple[Tensor | None, Tensor | None]  # by a valid token's scores ([N] or [T,N]), and by its z-loss term []
 
 
-@dataclass(frozen=True)
-class Tally:
-    """One step's counters. They are not buffers, which DDP overwrites with rank 0's and casts round."""
-
-    counts: Tensor  # [2N+1] int64: `routes` and `non_finite` as one tensor, for one reduction
-    terms: Tensor  # [len(TERMS),2] fp64: each loss's weighted sum over this rank's tokens, and the sum of the weights
-    synchronized: Tensor  # [N] int64: all ranks' requested routes so far, for Eq. 32
-
-    @property
-    def routes(self) -> Tensor:
-        """`[2,N]`: this rank's requested and dropped routes."""
-        return self.counts[:-1].view(2, -1)
-
-    @property
-    def non_finite(self) -> Tensor:
-        """`[]`: this rank's tokens, padding aside, with a logit that is infinite or NaN."""
-        return self.counts[-1]
+class Phase(enum.Enum):
+    IDLE = "between steps, or in a step that the host's own loop will end"
+    PREPASS = "in the routing prepass"
+    STEP = "between Step.begin and Step.end"
 
 
-@dataclass(frozen=True)
-class Agenda:
-    """What a step's backwards need to know of it, on the device, where a replayed CUDA graph finds it up to date."""
+class Balancer(SelectionBias):
+    """Routers report their calls to it. Only a `Step` changes its options, its phase and its bias."""
 
-    factors: Tensor  # [len(TERMS)] fp64: each coefficient, times the step's factor on a microbatch's loss
-    window: Tensor  # [N+1] int64: a `Window`'s counts and then its microbatches, which are 0 if there is none
+    watch_only = False  # The host applies the losses and moves the bias, and the options only describe them.
 
-
-@dataclass(frozen=True)
-class Routed:
-    """What the router's kernel makes of one rank's microbatch. Padding counts for nothing."""
-
-    experts: Tensor  # [T,K] int64; -1 at padding
-    weights: Tensor  # [T,K]
-    counts: Tensor  # [N+1] int64: requested routes, then the tokens with a logit that is not finite
-    sums: Tensor  # [N+2] fp64: over tokens, of the scores, of the squared log-sum-exps, and of 1
-
-
-class Balancer(nn.Module):
-    """Driven by a `Step`. `groups` defaults to plain data parallelism.
-
-    Args:
-        loop_scale: the `Step`'s factor on a microbatch's loss, if any → the true one; Megatron's schedule has its own.
-        per_token: the loop sums over tokens and divides by their number at the end of the step.
-    """
-
-    bias: Tensor
-
-    def __init__(
-        self,
-        config: MoEConfig,
-        groups: TokenGroups | None = None,
-        loop_scale: Callable[[Tensor | float | None], Tensor | float] | None = None,
-        per_token: bool = False,
-    ) -> None:
-        super().__init__()
-        self.balance, self.control, self.z_loss_coeff = config.balance, config.bias, config.z_loss_coeff
-        self.register_buffer("bias", torch.zeros(config.num_experts, dtype=torch.float32))
-        self._groups, self._loop_scale, self._per_token = groups, loop_scale, per_token
-        self._state: tuple[Tally, Agenda] | None = None
-        self.handle = Handle(self)
-        self.number = 0  # of the current optimizer step
-        self._step_scale: Tensor | float | None = None
-        self.microbatches = 0  # counted in this step; the replay of a CUDA graph goes unseen here
-        self.prepass = None
-        self._window: Window | None = None
+    def __init__(self, options: MoEConfig, host: Host | None = None) -> None:
+        super().__init__(options)
+        self.host, self.handle = host or Host(), Handle(self)
+        self.name: str | None = None  # The layer's name in reports, if that is not its path in the model.
         self.observer: Observer | None = None
+        self._number = 0
+        self._agreed_ranks = 1  # The size of the largest group that has compared its options.
+        self._loss = registry.balance_losses[options.balance.loss]
+        self._on_device: tuple[Counters, StepInputs] | None = None
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        self._phase, self._calls, self._had_prepass = Phase.IDLE, 0, False
+        self._microbatches: int | None = None  # as `Step.begin` was told
+        self._prepass_sums: list[Tensor] = []
+        self._latest_call: Call | None = None
 
     @property
-    def groups(self) -> TokenGroups:
-        return self._groups or TokenGroups.data_parallel()
+    def phase(self) -> Phase:
+        return self._phase
 
     @property
-    def step_scale(self) -> Tensor | float | None:
-        """The factor on each microbatch's loss; None outside a step. Setting it reads the schedules at `number`."""
-        return self._step_scale
-
-    @step_scale.setter
-    def step_scale(self, scale: Tensor | float | None) -> None:
-        self._step_scale = scale
-        self._write_agenda()
+    def number(self) -> int:
+        """The step at which schedules are read."""
+        return self._number
 
     @property
-    def prepass(self) -> list[Tensor] | None:
-        """Each forward's requested counts, while a prepass runs."""
-        return self._prepass
-
-    @prepass.setter
-    def prepass(self, forwards: list[Tensor] | None) -> None:
-        # A compiled forward reads the flag, as it would be compiled again for each length of the list.
-        self._prepass, self.in_prepass = forwards, forwards is not None
+    def calls(self) -> int:
+        """The calls counted so far in this step. The replays of a CUDA graph are only counted on the device."""
+        return self._calls
 
     @property
-    def window(self) -> Window | None:
-        return self._window
-
-    @window.setter
-    def window(self, window: Window | None) -> None:
-        self._window = window
-        self._write_agenda()
+    def counters(self) -> Counters:
+        return self._tensors()[0]
 
     @property
-    def tally(self) -> Tally:
-        return self._on_device()[0]
+    def coefficients(self) -> dict[str, float]:
+        """Each enabled term's coefficient in this step, the main load-balancing loss first."""
+        # As in Megatron, a layer that serves several depths averages its balance losses over them, and sums its z-loss.
+        factors = {"z": self.host.calls_per_microbatch}
+        return {term: value_at(c, self._number) * factors.get(term, 1) for term, c in self.options.loss_terms.items()}
 
     @property
-    def _agenda(self) -> Agenda:
-        return self._on_device()[1]
-
-    def _on_device(self) -> tuple[Tally, Agenda]:
-        """These tensors only ever change in place, since a CUDA graph holds their addresses."""
-        if self._state is None or self._state[0].counts.device != self.bias.device:
-            size = len(self.bias)
-            whole, real = (functools.partial(self.bias.new_zeros, dtype=kind) for kind in (torch.int64, torch.float64))
-            with torch.inference_mode(False):  # An evaluation may come first, and training must still change them.
-                tally = Tally(whole(2 * size + 1), real(len(TERMS), 2), whole(size))
-                self._state = tally, Agenda(real(len(TERMS)), whole(size + 1))
-            self._write_agenda()
-        return self._state
+    def sums_scores(self) -> bool:
+        """Whether anything reads `Microbatch.score_sums`."""
+        return self.observer is not None or bool(self.options.loss_terms.keys() - {"instance", "z"})
 
     @property
-    def coefficients(self) -> dict[str, Schedule]:
-        """Each enabled term of `TERMS`, the main balance loss first."""
-        terms: dict[str, Schedule] = {loss.scope: loss.coeff for loss in self.balance.losses}
-        return terms | ({"z": self.z_loss_coeff} if ever_positive(self.z_loss_coeff) else {})
+    def counts_without_gradient(self) -> bool:
+        """Whether a call has to be counted even if no gradient reaches its router."""
+        bias = self.options.bias
+        return self.observer is not None or (bias.moves and bias.with_frozen_router)
 
-    @property
-    def _idle(self) -> bool:
-        return self.step_scale is None and self._loop_scale is None and not (self.coefficients or self.control.moves)
+    def extra_repr(self) -> str:
+        names = ("balance", "bias", "z_loss_coeff")
+        return ", ".join(f"{name}={getattr(self.options, name)}" for name in names)
 
-    def count_drops(self, dropped: Tensor) -> None:
-        """In backward: add `dropped [N]` to the step's counters."""
-        if self.step_scale is not None or self._loop_scale:
-            self.tally.routes[1].add_(dropped)
+    def require_agreement(self, group: Group) -> None:
+        """Collective. Refuses options that differ among the group's ranks. Only the first call communicates."""
+        if not torch.compiler.is_compiling() and group_size(group) > self._agreed_ranks:
+            require_same(vars(self.options), group)
+            self._agreed_ranks = group_size(group)
 
-    def count_routed(
-        self, routed: Routed, scores: Callable[[], Tensor], documents: Documents | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """In backward: count one microbatch. `scores` gives `[T,N]`, if the instance scope or an observer needs them.
+    # Called by routers.
 
-        Returns the objective's gradients by a valid token's scores (`[N]` or `[T,N]`) and squared log-sum-exp `[]`.
+    def begin_call(self, router: Any, checkpoints: Checkpoints, may_train: bool) -> Call:
+        """In each forward of `router`, which has a `weight`. A recompute gets the call that it repeats."""
+        if may_train and not checkpoints.recomputing:
+            self.host.before_training_forward(self)
+        call = self._latest_call = checkpoints.call_for(self, router.training)  # Held until its graph holds it.
+        call.weight = router.weight if router.weight.requires_grad else None
+        call.holds_bias, bias = self.host.holds_bias(router), self.options.bias
+        if may_train and call.training and call.weight is None and self._moves_bias and not bias.with_frozen_router:
+            warn_once("A frozen router keeps its selection bias; to move it anyway, set bias.with_frozen_router=true.")
+        return call
+
+    def add_to_prepass(self, requested: Tensor, score_sums: Tensor) -> None:
+        self._prepass_sums.append(torch.cat([requested, score_sums]))
+
+    def backward(self, call: Call, microbatch: Microbatch, differentiable: bool) -> Gradients:
+        """Count a call, and give the gradients of its losses. `differentiable` is whether they reach anything.
+
+        However many backward passes cross the call, it is counted once, and the router's `.grad` gets them once.
         """
-        size, dtype, scores = len(self.bias), routed.weights.dtype, functools.cache(scores)
-        requested, (mass, z_and_tokens) = routed.counts[:size], routed.sums.split([size, 2])
-        microbatch = Microbatch(routed.experts, documents, size, self.groups, self._per_token, dtype, requested)
-        if self.observer:
-            if capturing(self.bias):
-                raise ConfigError("A monitor would count nothing when this CUDA graph is replayed; close it first.")
-            self.observer.requested(microbatch, scores(), routed.weights, self.tally.synchronized)
-        if self._idle:
+        trained = call.weight is not None and call.weight.requires_grad
+        destination = compat.gradient_destination(call.weight if trained else None)
+        if destination is None or not (call.training or self._counts_in_eval_mode(trained, destination)):
             return None, None
-        factors, tally = self._factors(), self.tally
-        by_scores = by_z = None
-        for loss in self.balance.losses:
-            window = self._window_of(microbatch) if loss.scope == "exact_global" else None
-            share = microbatch.share(loss.scope, tally.synchronized, window)
-            if loss.scope == "online_global":
-                tally.synchronized.add_(microbatch.synchronized)
-            if loss.scope == "instance":
-                weights = _tensor(share.weights, routed.weights)
-                sums = torch.stack([(weights * share.load * scores()).sum(), weights.sum()])
-            else:
-                sums = torch.stack([(share.load * mass).sum(), z_and_tokens[1]]) * share.weights
-            tally.terms[TERMS.index(loss.scope)].add_(sums)
-            gradient = share.load * (share.weights * factors[loss.scope])
-            by_scores = gradient if by_scores is None else by_scores + gradient
-        if "z" in factors:
-            weight = microbatch.local_weights
-            tally.terms[TERMS.index("z")].add_(z_and_tokens * weight)
-            by_z = _tensor(weight * factors["z"], routed.weights)
-        tally.routes[0].add_(requested)
-        tally.non_finite.add_(routed.counts[size])
-        self.microbatches += 1
-        return None if by_scores is None else by_scores.to(dtype), by_z
+        if call.counted and not capturing(self.bias):
+            if destination == "returned":
+                return None, None
+            gradients, call.undelivered = call.undelivered, (None, None)
+            return gradients
+        gradients = self._count(call, microbatch, differentiable, trained)
+        call.counted, call.undelivered = True, gradients if destination == "returned" else (None, None)
+        return gradients
 
-    def count(
-        self,
-        scores: Tensor,
-        z: Tensor | None,
-        experts: Tensor,
-        documents: Documents | None,
-        dtype: torch.dtype,
-        weights: Tensor,
-    ) -> None:
-        """Count a microbatch of another router, from its `scores [T,N]` and squared log-sum-exps `z [T,1]`."""
-        valid = experts[:, :1] >= 0
-        columns = torch.cat([scores, torch.zeros_like(valid) if z is None else z, valid], 1)
-        non_finite = (scores.sum(1, keepdim=True).isnan() & valid).sum(0)
-        counts = torch.cat([count_routes(experts, len(self.bias)), non_finite])
-        routed = Routed(experts, weights.to(dtype), counts, columns.where(valid, 0).sum(0).double())
-        self.count_routed(routed, lambda: scores, documents)
+    def _counts_in_eval_mode(self, trained: bool, destination: str) -> bool:
+        """A model that was left in eval mode, as `from_pretrained` leaves it, is balanced if a step trains it."""
+        if destination != "accumulated":
+            return False
+        counts = trained and self._in_step
+        if self._has_work and not counts:
+            warn_once(
+                "A backward pass crossed an MoE layer in eval mode that is frozen or outside a Step, so it adds no "
+                "balance loss and moves no bias. If you are training through it, call model.train()."
+            )
+        return counts
 
-    def move_bias(self, requested: Tensor, skipped: Tensor | bool) -> None:
-        """Apply the controller to the whole step's `requested [N]`, in place, since savers hold the tensor."""
-        if self.control.moves:
-            controller = registry.bias_controllers[self.control.controller]
-            moved = controller(self.bias, requested, value_at(self.control.rate, self.number))
-            if isinstance(skipped, Tensor):
-                self.bias.copy_(torch.where(skipped.to(moved.device, torch.bool), self.bias, moved))
-            elif not skipped:
-                self.bias.copy_(moved)
+    @property
+    def _in_step(self) -> bool:
+        return self._phase is Phase.STEP or self.host.has_own_loop
 
-    def close_step(self) -> None:
-        for counter in vars(self.tally).values():
-            counter.zero_()
-        self.microbatches, self._window, self.step_scale = 0, None, None
-        self.number += 1
+    @property
+    def _has_work(self) -> bool:
+        return (bool(self.options.loss_terms) or self.options.bias.moves) and not self.watch_only
 
-    def _factors(self) -> Mapping[str, Tensor | float]:
-        """Each enabled term's coefficient, times the loop's factor on this microbatch's loss."""
-        if self._loop_scale is not None:
-            scale = self._loop_scale(self.step_scale)
-            scale = scale.reshape(()) if isinstance(scale, Tensor) else scale
-            return {term: value_at(coeff, self.number) * scale for term, coeff in self.coefficients.items()}
-        if self.step_scale is None:
+    @property
+    def _moves_bias(self) -> bool:
+        return self.options.bias.moves and not self.watch_only
+
+    def _count(self, call: Call, microbatch: Microbatch, differentiable: bool, trained: bool) -> Gradients:
+        counters, step = self._tensors()
+        if self._has_work and not self._in_step:
             raise ConfigError(
                 "This MoE layer has a balance loss, a z-loss or a bias rate, and nothing drives it; call Step.begin "
                 "and Step.end around each step, or give the Trainer the LoadBalancing and ExpertBiasUpdate callbacks."
             )
-        return {term: self._agenda.factors[TERMS.index(term)] for term in self.coefficients}
+        pool_scores = self.observer is not None or self._loss is not switch
+        scopes = Scopes(microbatch, self.host, step, pool_scores, self._prepass_ran())
+        if self.observer:
+            self.observer.count(scopes, call.admitted)
+        if not self._in_step:
+            return None, None
+        gradients: Gradients = None, None
+        if not (differentiable or self.watch_only):
+            counters.calls_without_loss.add_(1)
+        elif self.options.loss_terms:
+            gradients = self._add_losses(scopes)
+        if "online_global" in self.options.loss_terms:
+            step.requested_so_far.add_(scopes.over_all_ranks[0])
+        counters.requested.add_(microbatch.requested)
+        counters.non_finite.add_(microbatch.non_finite)
+        if call.admitted and call.admitted.dropped is not None:
+            counters.dropped.add_(call.admitted.dropped)
+        if self.observer and "exact_global" in self.options.loss_terms:
+            counters.score_sums.add_(microbatch.score_sums)
+        if self._moves_bias:
+            self._count_for_bias(microbatch, call.holds_bias or not (trained or self.options.bias.with_frozen_router))
+        counters.calls.add_(1)
+        self._calls += 1
+        return gradients
 
-    def _window_of(self, microbatch: Microbatch) -> Window | None:
+    def _prepass_ran(self) -> bool | None:
+        if "exact_global" not in self.options.loss_terms:
+            return False
         if capturing(self.bias):
-            # The graph will serve steps with and without a prepass, so the device chooses.
-            requested, microbatches = self._agenda.window[:-1], self._agenda.window[-1]
-            return Window(requested.where(microbatches > 0, microbatch.synchronized), microbatches.clamp(min=1))
-        if self.window is None and self.microbatches:
+            return None  # The graph will serve steps with and without a prepass.
+        if not self._had_prepass and self._calls and self._microbatches != 1:
             raise ConfigError(
                 "balance.scope=exact_global needs a routing prepass over the step's microbatches, and this loop "
                 "ran none; use Step.prepass or moe_plugin.megatron.with_prepass, or choose online_global."
             )
-        return self.window
+        return self._had_prepass
 
-    def _write_agenda(self) -> None:
-        """By fills, which unlike a copy from the host wait for nothing."""
-        agenda, scale = self._agenda, self._step_scale
-        if scale is not None and self._loop_scale is None:
-            for term, coeff in self.coefficients.items():
-                factor = agenda.factors[TERMS.index(term)]
-                factor.fill_(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
-                factor.mul_(value_at(coeff, self.number))
-        if "exact_global" in self.coefficients:
-            agenda.window[-1].fill_(self._window.microbatches if self._window else 0)
-            if self._window:
-                agenda.window[:-1].copy_(self._window.requested)
+    def _add_losses(self, scopes: Scopes) -> Gradients:
+        (counters, step), microbatch = self._tensors(), scopes.microbatch
+        scale = self.host.loss_scale(step.loss_scale if self._microbatches else None)
+        dtype, factors = microbatch.weights.dtype, dict(zip(TERMS, step.coefficients * scale, strict=True))
+        grad_scores = grad_z = None
+        for loss in self.options.balance.losses:
+            batches = scopes.batches(loss.scope)
+            sums, gradient = loss_and_gradient(self._loss, batches, microbatch)
+            counters.losses[loss.scope].add_(sums)
+            gradient = gradient * (batches.token_weights * factors[loss.scope])
+            grad_scores = gradient if grad_scores is None else grad_scores + gradient
+        if "z" in self.options.loss_terms:
+            counters.losses["z"].add_(torch.stack([microbatch.z_sum, microbatch.tokens]) * scopes.local_weights)
+            grad_z = (scopes.local_weights * factors["z"]).to(dtype)
+        return None if grad_scores is None else grad_scores.to(dtype), grad_z
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Follow the model to its device, never to its dtype: bf16 cannot hold steps of 0.001.
-        applied = fn(self.bias)
-        self.bias = applied if applied.dtype == torch.float32 else self.bias.to(applied.device)
-        return self
+    def _count_for_bias(self, microbatch: Microbatch, frozen: bool) -> None:
+        counters, controller = self.counters, self.controller
+        if frozen:
+            counters.frozen_calls.add_(1)
+        elif isinstance(controller, BiasController) and counters.statistic.numel():
+            counters.statistic.add_(controller.statistic(microbatch.selection_scores(), self.bias, microbatch.experts))
 
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*arguments, **keywords)
-        self.bias = self.bias.float()  # Loading with `assign=True` takes the checkpoint's dtype.
+    # Called by `Step` alone.
+
+    def configure(self, **changes: Any) -> None:
+        previous, self._options = self.options, dataclasses.replace(self.options, **changes)
+        self._loss, self._agreed_ranks = registry.balance_losses[self.options.balance.loss], 1
+        if previous.bias.controller != self.options.bias.controller:
+            self._build_controller()
+            self._on_device = None  # Its statistic may have another shape.
+        self._write_coefficients()
+
+    def go_to_step(self, number: int) -> None:
+        if number != self._number:
+            self._number = number
+            self._write_coefficients()
+
+    def begin_step(self, microbatches: int, loss_scale: Tensor | float) -> None:
+        self._phase, self._microbatches = Phase.STEP, microbatches
+        scale = self._tensors()[1].loss_scale
+        # Use `fill_`: copying a number from the host would synchronise the GPU.
+        scale.fill_(loss_scale.detach().reshape(()) if isinstance(loss_scale, Tensor) else loss_scale)
+        scale.div_(microbatches)
+
+    def begin_prepass(self) -> None:
+        self._phase, self._prepass_sums = Phase.PREPASS, []
+
+    def end_prepass(self) -> tuple[Tensor, int]:
+        """This rank's counts and score sums `[2N]` over the prepass, and its number of forwards."""
+        self._phase = Phase.STEP if self._microbatches else Phase.IDLE
+        forwards, self._prepass_sums = self._prepass_sums, []
+        return sum(forwards, torch.zeros_like(self._tensors()[1].prepass[:-1])), len(forwards)
+
+    def use_prepass(self, totals: Tensor, forwards: int) -> None:
+        step, self._had_prepass = self._tensors()[1], forwards > 0
+        step.prepass[:-1].copy_(totals)
+        step.prepass_forwards.fill_(forwards)
+
+    def end_step(self, totals: Counters, skipped: Tensor | bool, microbatches: int | None) -> LayerReport:
+        """`totals` are all ranks' counters. `microbatches` is None if the host's loop does not tell."""
+        if self._moves_bias:
+            self._move_bias(totals, value_at(self.options.bias.rate, self._number), skipped)
+        sums = {term: totals.losses[term] for term in self.options.loss_terms}
+        losses = {term: (total / weight.clamp(min=1e-30)).float() for term, (total, weight) in sums.items()}
+        calls = (totals.calls - totals.calls_without_loss) * totals.requested.any()
+        if microbatches is None:
+            calls = calls.sign()
+        else:
+            calls = calls / (microbatches * self.host.calls_per_microbatch * group_size(self.host.groups.batch))
+        kept = totals.requested - totals.dropped
+        report = LayerReport(totals.requested, kept, losses, self.coefficients, totals.non_finite, calls.float())
+        if self.observer:
+            self.observer.end_step(report, totals.score_sums)
+        counters, step = self._tensors()
+        counters.clear()
+        step.requested_so_far.zero_()
+        step.prepass_forwards.zero_()
+        self._forget_step()
+        self.go_to_step(self._number + 1)
+        return report
+
+    def _tensors(self) -> tuple[Counters, StepInputs]:
+        """Made on first use, since a model may be built on another device than it runs on."""
+        device, size = self.bias.device, self.options.num_experts
+        if self._on_device is None or self._on_device[0].integers.device != device:
+            require_warm_up(self.bias)
+            statistic_shape = getattr(self.controller, "statistic_shape", (0,))
+            with torch.inference_mode(False):  # An evaluation may come first, and training must still change them.
+                self._on_device = Counters.zeros(size, statistic_shape, device), StepInputs(size, device)
+            self._write_coefficients()
+        return self._on_device
+
+    def _write_coefficients(self) -> None:
+        """They live on the device, so that a replayed CUDA graph follows their schedules."""
+        for term, value in self.coefficients.items() if self._on_device else ():
+            self._tensors()[1].coefficients[TERMS.index(term)].fill_(value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model is neither watched nor inside a step."""
+        return super().__getstate__() | {"observer": None, "_on_device": None, "_latest_call": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget_step()
 
 
-def _tensor(value: Tensor | float, like: Tensor) -> Tensor:
-    """A number arrives by a fill, which unlike a copy from the host waits for nothing."""
-    return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
+def capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured on the device of `tensor`."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def capturing(state: Tensor) -> bool:
-    return state.is_cuda and torch.cuda.is_current_stream_capturing()
+def require_warm_up(tensor: Tensor) -> None:
+    """Counters that were first made during a capture would be zeroed again by each replay."""
+    if capturing(tensor):
+        raise ConfigError("An MoE layer is being captured in a CUDA graph before it has run; warm it up first.")

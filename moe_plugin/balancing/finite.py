@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from moe_plugin.balancing.step import LayerReport
+from moe_plugin.balancing.report import LayerReport
 
 
 def describe_non_finite(tokens: Mapping[str, int]) -> str | None:

@@ -1,34 +1,167 @@
 """One optimizer step's life cycle: begin, prepass, microbatches, end."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.balancing.balancer import TERMS, Balancer
-from moe_plugin.balancing.losses import Window, narrowest_equal, relative_load
-from moe_plugin.config.schedules import value_at
+from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.losses import relative_load
+from moe_plugin.balancing.report import LayerReport
+from moe_plugin.balancing.scopes import narrowest_equal
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, summed
-from moe_plugin.notices import log_once
-from moe_plugin.routing.router import routers_in
+from moe_plugin.notices import log_once, warn_once
+
+Model = nn.Module | Sequence[nn.Module]
 
 
-@dataclass(frozen=True)
-class LayerReport:
-    """One layer in one step, over all ranks that hold its tokens. Tensors stay on the device."""
+def modules_by_layer(model: Model, kind: type[nn.Module]) -> dict[str, Any]:
+    """Layer name → its router or its balancer, whichever `kind` is. A balancer is a child of its router."""
+    found: dict[str, nn.Module] = {}
+    root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
+    for path, module in root.named_modules():
+        if isinstance(module, kind):
+            balancer, levels = (module, 2) if isinstance(module, Balancer) else (module.get_submodule("balancer"), 1)
+            name: Any = balancer.name
+            found[name if name and name not in found else ".".join(path.split(".")[:-levels])] = module
+    return found
 
-    requested: Tensor  # [N] int64
-    kept: Tensor  # [N] int64
-    losses: dict[str, Tensor]  # by scope, and "z"; unscaled
-    coefficients: dict[str, float]  # by the same names
-    non_finite: Tensor  # [] int64: tokens with an infinite or NaN logit. If there are any, the bias has not moved.
 
-    def cpu(self) -> "LayerReport":
-        losses = {term: loss.cpu() for term, loss in self.losses.items()}
-        return LayerReport(self.requested.cpu(), self.kept.cpu(), losses, self.coefficients, self.non_finite.cpu())
+class Step:
+    """Drives the load-balancing losses and the selection bias of every MoE layer in a model or a list of chunks.
+
+    >>> step = Step(model)
+    >>> step.begin(microbatches=len(window))
+    >>> ...  # backward of each microbatch's loss / len(window), then the optimizer's step
+    >>> reports = step.end()
+
+    All ranks that hold a layer's tokens must make the same calls. The first `begin` compares their options; no other
+    call waits for the device.
+    """
+
+    def __init__(self, model: Model | Mapping[str, Balancer]) -> None:
+        self.balancers: dict[str, Balancer] = (
+            dict(model) if isinstance(model, Mapping) else modules_by_layer(model, Balancer)
+        )
+        self._microbatches: int | None = None
+
+    def configure(self, *, balance: Mapping[str, Any] | None = None, bias: Mapping[str, Any] | None = None) -> None:
+        """Between steps, and on all ranks: replace some fields of every layer's `Balance` and `Bias`."""
+        self._require_ended("The options were changed")
+        for balancer in self.balancers.values():
+            balancer.configure(
+                balance=dataclasses.replace(balancer.options.balance, **balance or {}),
+                bias=dataclasses.replace(balancer.options.bias, **bias or {}),
+            )
+
+    def go_to(self, number: int) -> None:
+        """Read schedules at step `number` from now on."""
+        for balancer in self.balancers.values():
+            balancer.go_to_step(number)
+
+    def begin(self, microbatches: int = 1, *, loss_scale: Tensor | float = 1.0, number: int | None = None) -> None:
+        """Open a step in which each microbatch's loss is multiplied by `loss_scale / microbatches`.
+
+        Schedules are read at `number`, which otherwise counts calls of `end` from 0. Give it when resuming.
+        """
+        if microbatches < 1:
+            raise ConfigError("must be at least 1.", "microbatches", microbatches)
+        self._require_ended("A step began")
+        self._microbatches = microbatches
+        if number is not None:
+            self.go_to(number)
+        for balancer in self.balancers.values():
+            balancer.require_agreement(balancer.host.groups.batch)
+            balancer.begin_step(microbatches, loss_scale)
+            note_equal_scopes(balancer, microbatches)
+
+    @property
+    def calls(self) -> int:
+        """The calls of all layers that this step has counted so far."""
+        return sum(balancer.calls for balancer in self.balancers.values())
+
+    @property
+    def needs_prepass(self) -> bool:
+        """Whether `prepass` must run before this step's first microbatch."""
+        return (self._microbatches or 1) > 1 and self.has_exact_global
+
+    @property
+    def has_exact_global(self) -> bool:
+        return any("exact_global" in balancer.options.loss_terms for balancer in self.balancers.values())
+
+    @contextlib.contextmanager
+    def prepass(self) -> Iterator[None]:
+        """Run the forward of each of the step's microbatches in here, in order and in training mode.
+
+        Gradients are off, and PyTorch's random state is put back afterwards, so that dropout repeats.
+        """
+        balancers = self.balancers.values()
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        for balancer in balancers:
+            balancer.begin_prepass()
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices):
+                yield
+        finally:
+            seen = [balancer.end_prepass() for balancer in balancers]
+            torch.clear_autocast_cache()  # Weights that were cast without gradients must not serve the real pass.
+        totals = self._summed([sums for sums, _ in seen])
+        for balancer, total, (_, forwards) in zip(balancers, totals, seen, strict=True):
+            balancer.use_prepass(total, forwards)
+
+    @torch.no_grad()
+    def end(self, skipped: Tensor | bool = False, *, microbatches: int | None = None) -> dict[str, LayerReport]:
+        """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report.
+
+        Args:
+            microbatches: how many ran, if the data ended before the number that `begin` was given.
+        """
+        microbatches, self._microbatches = microbatches or self._microbatches, None
+        counters = [balancer.counters for balancer in self.balancers.values()]
+        integers, floats = self._summed([c.integers for c in counters]), self._summed([c.floats for c in counters])
+        reports = {}
+        for (name, balancer), *totals in zip(self.balancers.items(), integers, floats, strict=True):
+            if microbatches is not None:
+                _note_unexpected_calls(balancer, microbatches)
+            reports[name] = balancer.end_step(balancer.counters.with_values(*totals), skipped, microbatches)
+        return reports
+
+    def _require_ended(self, event: str) -> None:
+        if self.calls:
+            raise ConfigError(f"{event} before the last one ended; call Step.end after each optimizer step.")
+
+    def _summed(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A copy of each layer's flat tensor, summed over its token group by one collective for all layers."""
+        members: dict[Group, list[int]] = {}
+        for index, balancer in enumerate(self.balancers.values()):
+            members.setdefault(balancer.host.groups.batch, []).append(index)
+        totals = list(tensors)
+        for group, indices in members.items():
+            total = summed(torch.cat([tensors[index] for index in indices]), group)
+            for index, part in zip(indices, total.split([len(tensors[index]) for index in indices]), strict=True):
+                totals[index] = part
+        return totals
+
+
+def note_equal_scopes(balancer: Balancer, microbatches: int) -> None:
+    for loss in balancer.options.balance.losses:
+        if (equal := narrowest_equal(loss.scope, balancer.host.groups, microbatches)) != loss.scope:
+            log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")
+
+
+def _note_unexpected_calls(balancer: Balancer, microbatches: int) -> None:
+    expected, terms = microbatches * balancer.host.calls_per_microbatch, balancer.options.loss_terms
+    if terms and balancer.calls not in (0, expected):
+        exact = " Without a prepass, exact_global balances each call alone." * ("exact_global" in terms)
+        warn_once(
+            f"An MoE layer was called {'more' if balancer.calls > expected else 'less'} often than once for each of "
+            "the microbatches that Step.begin was given. Each call adds its balance loss, and the logged *_weighted "
+            f"losses show the sum. If the calls are microbatches, give their number as microbatches=.{exact}"
+        )
 
 
 def summarize(reports: Iterable[LayerReport]) -> dict[str, Tensor]:
@@ -45,113 +178,9 @@ def summarize(reports: Iterable[LayerReport]) -> dict[str, Tensor]:
     for place, term in enumerate(dict.fromkeys(term for layer in layers for term in layer.losses)):
         name = "z_loss" if term == "z" else "balance_loss" if place == 0 else f"balance_loss_{term}"
         having = [layer for layer in layers if term in layer.losses]
-        metrics[name] = torch.stack([layer.losses[term] for layer in having]).mean()
-        weighted = [layer.coefficients[term] * layer.losses[term] for layer in having]
-        metrics[f"{name}_weighted"] = torch.stack(weighted).sum()
+        losses = torch.stack([layer.losses[term] for layer in having])
+        calls = torch.stack([layer.calls for layer in having])
+        metrics[name] = losses.sum() / (calls > 0).sum().clamp(min=1)  # A layer that did not run has a loss of zero.
+        weighted = torch.stack([layer.coefficients[term] * layer.losses[term] for layer in having])
+        metrics[f"{name}_weighted"] = (weighted * calls).sum()
     return metrics
-
-
-def note_equal_scopes(balancer: Balancer, microbatches: int) -> None:
-    for loss in balancer.balance.losses:
-        if (equal := narrowest_equal(loss.scope, balancer.groups, microbatches)) != loss.scope:
-            log_once(f"In this layout the {loss.scope} balance loss equals the {equal} one.")
-
-
-class Step:
-    """Drives the balance losses and the bias of every MoE layer in `model`, or in a list of model chunks.
-
-    >>> step = Step(model)
-    >>> step.begin(microbatches=len(window))
-    >>> ...  # backward of each microbatch's loss / len(window), then the optimizer's step
-    >>> reports = step.end()
-
-    All ranks that hold a layer's tokens must make the same calls. The first `begin` compares their options; no other
-    call waits for the device.
-    """
-
-    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
-        self._routers = routers_in(model)
-        self.balancers = {name: router.balancer for name, router in self._routers.items()}
-        self._microbatches = 1
-
-    def begin(self, microbatches: int = 1, *, loss_scale: Tensor | float = 1.0, number: int | None = None) -> None:
-        """Open a step in which each microbatch's loss is multiplied by `loss_scale / microbatches`.
-
-        Schedules are read at `number`, which otherwise counts calls of `end` from 0. Give it when resuming.
-        """
-        if microbatches < 1:
-            raise ConfigError(f"microbatches={microbatches} must be at least 1.")
-        self._microbatches = microbatches
-        for router in self._routers.values():
-            router.require_agreement(router.balancer.groups.batch)
-        for balancer in self.balancers.values():
-            if balancer.microbatches:
-                raise ConfigError("A step began before the last one ended; call Step.end after each optimizer step.")
-            balancer.number = balancer.number if number is None else number
-            balancer.step_scale = loss_scale / microbatches
-            note_equal_scopes(balancer, microbatches)
-
-    @property
-    def needs_prepass(self) -> bool:
-        """Whether `prepass` must run before this step's first microbatch."""
-        return self._microbatches > 1 and any("exact_global" in b.coefficients for b in self.balancers.values())
-
-    @contextlib.contextmanager
-    def prepass(self) -> Iterator[None]:
-        """Run the forward of each of the step's microbatches in here, in order and in training mode.
-
-        Gradients are off, and PyTorch's random state is put back afterwards, so that dropout repeats.
-        """
-        balancers = list(self.balancers.values())
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        seen: list[list[Tensor]] = [[] for _ in balancers]
-        try:
-            for balancer, forwards in zip(balancers, seen, strict=True):
-                balancer.prepass = forwards
-            with torch.no_grad(), torch.random.fork_rng(devices):
-                yield
-        finally:
-            for balancer in balancers:
-                balancer.prepass = None
-            torch.clear_autocast_cache()  # Weights cast without gradients must not serve the real pass.
-        counts = [
-            sum(forwards, torch.zeros_like(b.tally.synchronized)) for b, forwards in zip(balancers, seen, strict=True)
-        ]
-        for balancer, forwards, total in zip(balancers, seen, self._summed(counts), strict=True):
-            balancer.window = Window(total, len(forwards)) if forwards else None
-
-    @torch.no_grad()
-    def end(self, skipped: Tensor | bool = False) -> dict[str, LayerReport]:
-        """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report."""
-        balancers = self.balancers.values()
-        floats = [
-            torch.cat([b.tally.terms.flatten(), b.observer.step_mass]) if b.observer else b.tally.terms.flatten()
-            for b in balancers
-        ]
-        counts, terms = self._summed([b.tally.counts for b in balancers]), self._summed(floats)
-        reports = {}
-        for (name, balancer), total, sums in zip(self.balancers.items(), counts, terms, strict=True):
-            (requested, dropped), non_finite = total[:-1].view(2, -1), total[-1]
-            verdict = skipped.to(total.device, torch.bool) if isinstance(skipped, Tensor) else bool(skipped)
-            balancer.move_bias(requested, (non_finite > 0) | verdict)
-            pairs = sums[: 2 * len(TERMS)].view(-1, 2)
-            means = (pairs[:, 0] / pairs[:, 1].clamp(min=1e-30)).float()
-            coefficients = {term: value_at(coeff, balancer.number) for term, coeff in balancer.coefficients.items()}
-            losses = {term: means[TERMS.index(term)] for term in coefficients}
-            reports[name] = LayerReport(requested, requested - dropped, losses, coefficients, non_finite)
-            if balancer.observer:
-                balancer.observer.ended(reports[name], sums[2 * len(TERMS) :])
-            balancer.close_step()
-        return reports
-
-    def _summed(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A copy of each layer's tensor, summed over its token group by one collective for all layers."""
-        members: dict[Group, list[int]] = {}
-        for index, balancer in enumerate(self.balancers.values()):
-            members.setdefault(balancer.groups.batch, []).append(index)
-        totals = list(tensors)
-        for group, indices in members.items():
-            total = summed(torch.cat([tensors[index].flatten() for index in indices]), group)
-            for index, part in zip(indices, total.split([tensors[index].numel() for index in indices]), strict=True):
-                totals[index] = part.view_as(tensors[index])
-        return totals

@@ -12,7 +12,6 @@ from moe_plugin.config.options import (
     Capacity,
     MoEConfig,
     Scope,
-    Score,
 )
 
 __all__ = [
@@ -27,5 +26,4 @@ __all__ = [
     "Capacity",
     "MoEConfig",
     "Scope",
-    "Score",
 ]

@@ -21,21 +21,19 @@ class _Mismatch(Exception):
 
 
 class _UnknownKey(ConfigError):
-    key: str
+    """A key that no option class has."""
 
 
 def _unknown(key: str, known: list[str]) -> _UnknownKey:
     namesakes = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
     closest = difflib.get_close_matches(key, namesakes or known, n=1, cutoff=0)[0]
-    error = _UnknownKey(f"{key} is not a setting. Did you mean {closest}?")
-    error.key = key
-    return error
+    return _UnknownKey(f"is not a setting. Did you mean {closest}?", key)
 
 
 class Options:
     """Base of frozen dataclasses. Each field is converted to its annotation, then `check` runs.
 
-    An error's message begins with the field's name, so that `build` can prefix the path to it.
+    An error's `key` is the field's name, to which `build` prefixes the path.
     """
 
     def __post_init__(self) -> None:
@@ -48,7 +46,7 @@ class Options:
 
     def require(self, name: str, holds: bool, fix: str) -> None:
         if not holds:
-            raise ConfigError(f"{name}={getattr(self, name)!r} {fix}")
+            raise ConfigError(fix, name, getattr(self, name))
 
     def require_range(self, name: str, least: float, most: float = math.inf) -> None:
         value = getattr(self, name)
@@ -64,15 +62,15 @@ def build(cls: type[T], values: Mapping[Any, Any], path: str = "") -> T:
             raise _unknown(f"{path}{key}", _keys(cls, path))
     for field in dataclasses.fields(typing.cast(Any, cls)):
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
-            raise ConfigError(f"{path}{field.name} has no default; set it.")
+            raise ConfigError("has no default; set it.", path + field.name)
     try:
         fields = {key: _field(path + key, value, hints[key]) for key, value in values.items()}
     except _UnknownKey as error:  # The right key may lie in another section.
-        raise _unknown(error.key, _keys(cls, path)) from None
+        raise _unknown(str(error.key), _keys(cls, path)) from None
     try:
         return cls(**fields)
     except ConfigError as error:
-        raise ConfigError(path + str(error).removeprefix(path)) from None
+        raise error.within(path) from None
 
 
 def _keys(cls: Any, path: str) -> list[str]:
@@ -88,7 +86,7 @@ def _field(key: str, value: Any, hint: Any) -> Any:
     try:
         return _convert(key, value, hint)
     except _Mismatch:
-        raise ConfigError(f"{key}={value!r} must be {_describe(hint)}.") from None
+        raise ConfigError(f"must be {_describe(hint)}.", key, value) from None
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:

@@ -1,6 +1,7 @@
 """The merge rules of Table 37: y = Σ routed·pᵢ·fᵢ(x) + shared·g(x) (Eq. 80)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moe_plugin.config.fields import Options
 
@@ -15,6 +16,10 @@ class Scales(Options):
     def check(self) -> None:
         self.require("routed", self.routed > 0, "must be above 0.")
         self.require_range("shared", 0)
+
+    def scaled_shared(self, output: Any) -> Any:
+        """The shared expert's `output` as it is added to the routed experts'. None stays None."""
+        return output if output is None or self.shared == 1 else output * self.shared
 
 
 def olmo(top_k: int, expert_width: int, shared_width: int) -> Scales:

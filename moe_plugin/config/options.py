@@ -13,7 +13,6 @@ from moe_plugin.config.merge import Scales
 from moe_plugin.config.schedules import Schedule, check_schedule, ever_positive
 from moe_plugin.errors import ConfigError
 
-Score = Literal["softmax", "topk_softmax", "sigmoid"]
 Scope = Literal["instance", "local", "microbatch", "synchronized", "online_global", "exact_global"]
 Activation = Literal["swiglu", "geglu", "reglu", "silu", "gelu", "relu", "squared_relu"]
 
@@ -25,7 +24,7 @@ MAX_ROUTES = 2**31 - 1  # Routes are numbered in int32.
 
 @dataclass(frozen=True)
 class BalanceLoss(Options):
-    """Eq. 30 over the balance batches of one scope of Table 19."""
+    """A load-balancing loss. Its `scope` says which tokens have to use the experts evenly together."""
 
     scope: Scope = "local"
     coeff: Schedule = 0.0
@@ -36,12 +35,14 @@ class BalanceLoss(Options):
 
 @dataclass(frozen=True)
 class Balance(BalanceLoss):
-    """The main balance loss, and any further ones."""
+    """The main load-balancing loss, and any further ones. `loss` names the function that all of them apply."""
 
     extra: tuple[BalanceLoss, ...] = ()
+    loss: str = "switch"
 
     def check(self) -> None:
         super().check()
+        object.__setattr__(self, "loss", registry.balance_losses.canonical("loss", self.loss))
         scopes = [loss.scope for loss in self.losses]
         self.require("extra", len(set(scopes)) == len(scopes), "repeats a scope; add the coefficients instead.")
 
@@ -53,15 +54,24 @@ class Balance(BalanceLoss):
 
 @dataclass(frozen=True)
 class Bias(Options):
-    """The selection bias and its controller (Eq. 35 to 37). A frozen bias is used and saved, but never moves."""
+    """The bias that is added to the scores when experts are selected, and the controller that moves it each step.
+
+    A `frozen` bias is used and saved, but never moves. Nor does that of a router whose weight requires no gradient,
+    unless `with_frozen_router` is set.
+    """
 
     rate: Schedule = 0.0
     controller: str = "sign"
     frozen: bool = False
+    with_frozen_router: bool = False
 
     def check(self) -> None:
         check_schedule(self, "rate")
         object.__setattr__(self, "controller", registry.bias_controllers.canonical("controller", self.controller))
+
+    @property
+    def in_use(self) -> bool:
+        return ever_positive(self.rate) or self.frozen
 
     @property
     def moves(self) -> bool:
@@ -110,7 +120,7 @@ class MoEConfig(Options):
     shared_width: int = 0
     shared_gate: bool = False
     activation: Activation = "swiglu"
-    score: Score = "softmax"
+    score: str = "softmax"
     normalize: bool = True
     num_groups: int = 1
     group_top_k: int = 1
@@ -152,6 +162,7 @@ class MoEConfig(Options):
                 raise ConfigError(f"kernels.{product}={name} contradicts triton=false; set it to auto.")
 
     def _check_selection(self) -> None:
+        object.__setattr__(self, "score", registry.score_functions.canonical("score", self.score))
         self.require_range("num_experts", 1, MAX_EXPERTS)
         self.require_range("top_k", 1, MAX_TOP_K)
         self.require("top_k", self.top_k <= self.num_experts, f"exceeds num_experts={self.num_experts}; lower it.")
@@ -178,6 +189,17 @@ class MoEConfig(Options):
         if isinstance(self.merge, Scales):
             return self.merge
         return registry.merge_rules[self.merge](self.top_k, self.expert_width, self.shared_width)
+
+    @property
+    def loss_terms(self) -> dict[str, Schedule]:
+        """The coefficient of each loss that counts at some step: by scope, the main one first, and then "z"."""
+        terms: dict[str, Schedule] = {loss.scope: loss.coeff for loss in self.balance.losses}
+        return terms | ({"z": self.z_loss_coeff} if ever_positive(self.z_loss_coeff) else {})
+
+    @property
+    def has_schedule(self) -> bool:
+        """Whether a coefficient or the bias rate changes with the step."""
+        return any(isinstance(value, tuple) for value in (*self.loss_terms.values(), self.bias.rate))
 
     @property
     def gated(self) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_plugin.diagnostics.names import BATCH
 from moe_plugin.errors import ConfigError
-from moe_plugin.routing.scores import count_routes
+from moe_plugin_kernels import count_slots
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def batch_metrics(scores: Tensor, experts: Tensor) -> dict[str, Tensor]:
         raise ConfigError(f"scores and experts have shapes {shapes}; give [T,N] and [T,K].")
     valid = experts[:, :1] >= 0
     scores = scores.double().where(valid, 0)
-    values = alignment(count_routes(experts, scores.shape[1]), scores.sum(0))
+    values = alignment(count_slots(experts, scores.shape[1]), scores.sum(0))
     margin, sum_p2 = torch.stack(decisiveness(scores, experts), 1).where(valid, 0).sum(0) / valid.sum()
     return dict(zip(BATCH, values, strict=True)) | {"margin": margin, "sum_p2": sum_p2}
 

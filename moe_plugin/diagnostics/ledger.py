@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_plugin.balancing import balancer
 from moe_plugin.diagnostics.counters import local_shapes, total_size, views
 from moe_plugin.diagnostics.names import EXTREMES
 
@@ -55,6 +56,9 @@ class Ledger:
 
     def post(self, update: Callable[..., None], table: Table, row: int, *tensors: Tensor, **settings: Hashable) -> None:
         """Have `update(table, rows, *stacked, **settings)` called on all entries that agree in settings and shapes."""
+        if balancer.capturing(table.flat):  # A replay runs no Python, so the update has to be part of the graph.
+            self._apply(update, table, [(table.rows[row], *tensors)], settings)
+            return
         key = (update, table, tuple(settings.items()), *(tensor.shape for tensor in tensors))
         queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
         size = sum(tensor.nbytes + _BYTES_A_TENSOR for tensor in tensors)
@@ -74,8 +78,12 @@ class Ledger:
             table.flat.zero_()
             table.extremes.fill_(-torch.inf)
 
-    @torch.no_grad()
     def _settle(self, key: tuple[Any, ...]) -> None:
         (update, table, settings), queue = key[:3], self._queues.pop(key)
         self._size -= queue.size
-        update(table, *map(torch.stack, zip(*queue.entries, strict=True)), **dict(settings))
+        self._apply(update, table, queue.entries, dict(settings))
+
+    @staticmethod
+    @torch.no_grad()
+    def _apply(update: Callable[..., None], table: Table, entries: list[tuple[Tensor, ...]], settings: Any) -> None:
+        update(table, *map(torch.stack, zip(*entries, strict=True)), **settings)

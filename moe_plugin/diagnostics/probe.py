@@ -8,8 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_plugin.balancing.losses import Microbatch, narrowest_equal
-from moe_plugin.balancing.step import LayerReport
+from moe_plugin.balancing import balancer
+from moe_plugin.balancing.calls import Admitted
+from moe_plugin.balancing.report import LayerReport
+from moe_plugin.balancing.scopes import Microbatch, Scopes, narrowest_equal
+from moe_plugin.config import Scope
 from moe_plugin.diagnostics import updates
 from moe_plugin.diagnostics.ledger import Ledger, Table
 from moe_plugin.diagnostics.names import TERMS
@@ -17,8 +20,7 @@ from moe_plugin.diagnostics.site import Site
 from moe_plugin.diagnostics.stopwatch import Stopwatch
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered, group_rank, summed
-from moe_plugin.routing.router import RequestedRoutes
-from moe_plugin.routing.scores import count_routes
+from moe_plugin_kernels import count_slots
 
 
 class Probe:
@@ -39,19 +41,19 @@ class Probe:
 
     @property
     def _in_prepass(self) -> bool:
-        return self.balancer.prepass is not None
+        return self.balancer.phase is balancer.Phase.PREPASS
 
     @property
-    def step_mass(self) -> Tensor:
-        self._table()
-        return self._step_mass
+    def _scope(self) -> Scope:
+        return next((loss.scope for loss in self.balancer.options.balance.losses), "local")
 
     def _table(self) -> Table:
         bias = self.balancer.bias
         table = self._ledger.table(self.layer.num_experts, bias.device)
         if table is not self._known:  # Only now is the model on its device, with its checkpoint loaded.
+            balancer.require_warm_up(bias)
             self._known, self._first_bias = table, bias.clone()
-            self._step_mass = table.flat.new_zeros(len(bias) if self.layer.scope == "exact_global" else 0)
+            self._captured_sample = table.flat.new_zeros(2, self.layer.ranks, len(bias))
             self._biases, self._counts = [self._first_bias], list[Tensor]()  # of the last steps
         return table
 
@@ -75,59 +77,48 @@ class Probe:
         self.balancer.observer = None
         self.stopwatch.close()
 
-    def requested(self, microbatch: Microbatch, scores: Tensor, weights: Tensor, earlier: Tensor) -> None:
-        experts, scores = microbatch.experts, scores.detach()
-        scope = narrowest_equal(self.layer.scope, microbatch.groups, microbatches=2)  # type: ignore[arg-type]
-        if scope != "local":  # The other ranks' part has to be fetched now, in the loss's own reduction.
-            masked = scores.where(experts[:, :1] >= 0, 0)
-            if scope == "exact_global":
-                self.step_mass.add_(masked.sum(0))
-            else:
-                counts, mass = microbatch.pooled(self.layer.scope, masked, masked.sum(0))  # type: ignore[arg-type]
-                self._post(updates.add_batches, counts + earlier if scope == "online_global" else counts, mass)
-        routes = scores, experts, weights.detach(), microbatch.requested
-        self._post(updates.add_requests, *routes, batches=scope == "local")
+    def count(self, scopes: Scopes, admitted: Admitted | None) -> None:
+        microbatch, scope = scopes.microbatch, self._scope
+        local = narrowest_equal(scope, scopes.groups, microbatches=2) == "local"
+        if not local and scope != "exact_global":  # The other ranks' part comes now, in the loss's own all-reduce.
+            batches, size = scopes.batches(scope), self.layer.num_experts
+            assert batches.score_sums is not None
+            self._post(updates.add_batches, batches.requested.view(-1, size), batches.score_sums.view(-1, size))
+        routes = microbatch.scores().detach(), microbatch.experts, microbatch.weights.detach(), microbatch.requested
+        self._post(updates.add_requests, *routes, batches=local)
+        if admitted is not None:
+            self._count_admission(microbatch, admitted)
 
-    def admitted(
-        self, routes: RequestedRoutes, lost: Tensor | None, shape: torch.Size, counts: tuple[Tensor, Tensor] | None
-    ) -> None:
-        if self.balancer.training and routes.weights.requires_grad:
-            experts, weights = routes.experts, routes.weights.detach()
-            routes.weights.register_hook(lambda _: self.count_admission(experts, weights, lost, shape, counts))
-
-    def count_admission(
-        self,
-        experts: Tensor,
-        weights: Tensor,
-        lost: Tensor | None,
-        shape: torch.Size,
-        counts: tuple[Tensor, Tensor] | None,
-    ) -> None:
-        size, places = self.layer.num_experts, self._places(shape)
+    def _count_admission(self, microbatch: Microbatch, admitted: Admitted) -> None:
+        experts, lost, captured = microbatch.experts, admitted.lost, balancer.capturing(microbatch.experts)
+        # A graph must not hold on to an entry of the cache, which may be freed.
+        places = (self.site.places if captured else self._places)(torch.Size(admitted.shape))
         self._post(updates.add_places, places, experts)
         if lost is not None:
-            self._post(updates.add_drops, places, experts, weights, lost)
-        if counts is None:  # Megatron's dispatchers do not show theirs.
-            own = count_routes(experts, size)
-            both = torch.stack([own, own if lost is None else count_routes(experts.masked_fill(lost, -1), size)])
-            both = gathered(summed(both, self.site.width_group)[None], self.site.expert_group)
-            counts = both[:, 0], both[:, 1]
+            self._post(updates.add_drops, places, experts, microbatch.weights.detach(), lost)
+        requested, kept = admitted.requested, admitted.kept
+        if requested is None or kept is None:  # The host's own dispatcher does not show them.
+            own = microbatch.requested
+            both = torch.stack([own, own if lost is None else count_slots(experts.masked_fill(lost, -1), len(own))])
+            requested, kept = gathered(summed(both, self.site.width_group)[None], self.site.expert_group).unbind(1)
+        self._post(updates.add_dispatches, requested, kept, capacity=self.layer.rows)
         self._dispatched += 1
-        if self._random.randrange(self._dispatched) == 0:  # Each of the interval's dispatches is equally likely.
-            self._sample = counts
-        self._post(updates.add_dispatches, *counts, capacity=self.layer.rows)
+        if captured:  # Its replays leave the interval's last dispatch here.
+            self._captured_sample.copy_(torch.stack([requested, kept]))
+        elif self._random.randrange(self._dispatched) == 0:  # Each of the interval's dispatches is equally likely.
+            self._sample = requested, kept
 
-    def ended(self, report: LayerReport, mass: Tensor) -> None:
+    def end_step(self, report: LayerReport, score_sums: Tensor) -> None:
         self._table()
-        if len(mass):
-            self._post(updates.add_batches, report.requested[None], mass[None])
-            self._step_mass.zero_()
+        if self._scope == "exact_global":
+            self._post(updates.add_batches, report.requested[None], score_sums[None])
         for term, loss in report.losses.items():
-            self._post(updates.add_losses, loss, term=TERMS.index(term), coefficient=report.coefficients[term])
+            coefficient = report.coefficients[term]
+            self._post(updates.add_losses, loss, report.calls, term=TERMS.index(term), coefficient=coefficient)
         self._counts = [*self._counts[-1:], report.requested]
         if len(self._counts) == 2:
             self._post(updates.add_swings, *self._counts)
-        if self.balancer.control.moves:
+        if self.balancer.options.bias.moves:
             self._biases = [*self._biases[-2:], self.balancer.bias.clone()]
             if len(self._biases) == 3:
                 self._post(updates.add_moves, *self._biases)
@@ -147,6 +138,7 @@ class Probe:
         if leads:
             into["bias"].copy_(torch.stack([self._first_bias, bias]))
             into["widths"].copy_(torch.tensor(site.widths, dtype=torch.float64))
-            if len(into["sample"]) and self._sample is not None:
-                into["sample"].copy_(torch.stack(self._sample))
+            if len(into["sample"]):
+                into["sample"].copy_(self._captured_sample if self._sample is None else torch.stack(self._sample))
+        self._captured_sample.zero_()
         self._first_bias, self._sample, self._dispatched = bias, None, 0

@@ -41,7 +41,7 @@ def moe_site(name: str, moe: MoE) -> Site:
 
 def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:
     """Balance batches are those of the layer's first loss, or each rank's microbatch if it has none."""
-    scope = next((loss.scope for loss in balancer.balance.losses), "local")
+    scope = next((loss.scope for loss in balancer.options.balance.losses), "local")
     return Layer(name, config.num_experts, config.top_k, group_size(expert_group), scope, **capacity)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_plugin.routing.recording import in_backward
+from moe_plugin.compat import in_backward
 
 DISPATCH, EXPERTS, COMBINE, SHARED, DONE = range(5)
 
@@ -51,6 +51,10 @@ class Stopwatch:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The hooks go along when the model is copied or pickled. There they stay idle."""
+        return {"armed": False, "_running": []}
 
     def _start(self, router: Any, *_: Any) -> None:
         self._running = []

@@ -60,8 +60,9 @@ def add_dispatches(table: Table, rows: Tensor, requested: Tensor, kept: Tensor, 
     _raise(table.extremes[:, 2:], rows, extremes.where(real, -torch.inf))
 
 
-def add_losses(table: Table, rows: Tensor, losses: Tensor, *, term: int, coefficient: float) -> None:
-    _add(table.sums["terms"][:, :, term], rows, torch.stack([losses**0, losses, losses * coefficient], 1))
+def add_losses(table: Table, rows: Tensor, losses: Tensor, calls: Tensor, *, term: int, coefficient: float) -> None:
+    """One step's mean `losses [E]`. A layer added its loss `calls [E]` times a microbatch, or not at all."""
+    _add(table.sums["terms"][:, :, term], rows, torch.stack([calls > 0, losses, losses * calls * coefficient], 1))
 
 
 def add_swings(table: Table, rows: Tensor, before: Tensor, after: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin.backend import row_backend
-from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, common_tokens
 from moe_plugin.dispatch.allgather import Gather
@@ -16,7 +16,7 @@ from moe_plugin.dispatch.placement import nodes_of
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
-from moe_plugin.routing.autograd import counting_drops
+from moe_plugin.routing.autograd import report_admission
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import count_slots
 
@@ -39,10 +39,8 @@ class Transport(nn.Module):
         self.admission = Admission(config, expert_group, max_tokens and max_tokens * group_size(width_group))
         self._dispatchers: dict[tuple[torch.device, torch.dtype], Dispatcher] = {}
 
-    def start(
-        self, x: Tensor, routes: RequestedRoutes, balancer: Balancer, shape: torch.Size | None = None
-    ) -> Transfer:
-        """`shape` is that of the tokens before they were flattened to `x [T,H]`; it tells an observer their places."""
+    def start(self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None) -> Transfer:
+        """`shape` is that of the tokens before they were flattened to `x [T,H]`; it tells a monitor their positions."""
         pool, mine, own = None, slice(0, len(x)), routes
         if group_size(self.width_group) > 1:
             pool = self._pool(x)
@@ -51,16 +49,17 @@ class Transport(nn.Module):
             routes = RequestedRoutes(gathered(padded(routes.experts, pool.tokens, -1), pool.group), weights)
         backend = row_backend(self.options, x)
         kept: KeptRoutes = self.admission(routes, backend=backend)
+        dropped = lost = None
         if self.admission.policy is not None:
+            lost = kept.lost[mine][: len(own.experts)]
             if pool is None:
                 dropped = (kept.requested - kept.kept)[group_rank(self.expert_group)]
             else:
                 refused = routes.experts[mine].where(kept.lost[mine], -1)
                 dropped = count_slots(refused, self.options.num_experts, backend=backend)
-            kept = replace(kept, weights=counting_drops(balancer, kept.weights, dropped))
-        if balancer.observer:
-            lost = None if self.admission.policy is None else kept.lost[mine][: len(own.experts)]
-            balancer.observer.admitted(own, lost, shape or own.experts.shape[:1], (kept.requested, kept.kept))
+        if own.ticket is not None:
+            admitted = Admitted(shape or own.experts.shape[:1], dropped, lost, kept.requested, kept.kept)
+            kept = replace(kept, experts=report_admission(own.ticket, kept.experts, admitted))
         transfer = self._dispatcher(x).start(x, kept)
         return transfer if pool is None else _Pooled(transfer, pool)
 

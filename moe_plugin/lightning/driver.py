@@ -11,15 +11,21 @@ from moe_plugin.balancing.finite import FiniteWatch
 from moe_plugin.balancing.step import Step, summarize
 from moe_plugin.errors import ConfigError
 from moe_plugin.lightning.window import WindowLoader
+from moe_plugin.notices import warn_once
+from moe_plugin.routing.router import routers_in
 
 
 class LoopDriver:
-    """`microbatches` is what a manual-optimization loop divides its loss by."""
+    """`microbatches` is what a manual-optimization loop divides its loss by, and `steps` how many it has taken."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, microbatches: int | None) -> None:
+    def __init__(self, trainer: Trainer, module: LightningModule, microbatches: int | None, steps: int) -> None:
         self.trainer, self.module, self.step = trainer, module, Step(module)
         self._manual_microbatches = microbatches or 1
-        self._batches = self._backwards = 0  # in this step; Lightning does not see a bare `backward()`
+        self._manual_steps = steps
+        # In this step. Both are counted, since Lightning does not see a bare `backward()`.
+        self._batches = self._backwards = 0
+        self._calls_before_backward = 0
+        _note_routers_without_optimizer(trainer, module)
         # A manual loop may step the bare optimizer, which Lightning does not see.
         self._hooks = [optimizer.register_step_post_hook(lambda *_: self.end()) for optimizer in trainer.optimizers]
         self._watch = FiniteWatch()
@@ -38,12 +44,13 @@ class LoopDriver:
         return self.trainer.accumulate_grad_batches if self.module.automatic_optimization else self._manual_microbatches
 
     @property
-    def _counting(self) -> bool:
-        return any(balancer.microbatches for balancer in self.step.balancers.values())
+    def number(self) -> int:
+        """The steps taken. Under manual optimization, `global_step` counts each optimizer's, and no bare one's."""
+        return self.trainer.global_step if self.module.automatic_optimization else self._manual_steps
 
     def start_batch(self, index: int) -> None:
         loader = self.trainer.train_dataloader
-        if not self._counting:
+        if not self.step.calls:
             self._batches = self._backwards = 0
             self._begin()
             if self.step.needs_prepass:
@@ -54,23 +61,30 @@ class LoopDriver:
             loader.advance()
 
     def start_backward(self) -> None:
-        if not self._counting:
+        if not self.step.calls:
             self._backwards = 0
             self._begin()  # The loss scale may have changed since the batch began.
-        self._backwards += 1
+        self._calls_before_backward = self.step.calls
+
+    def end_backward(self) -> None:
+        # A second backward through a retained graph brings no new calls, and is no microbatch.
+        self._backwards += self.step.calls > self._calls_before_backward
         self._check_microbatches()
 
     def _check_microbatches(self) -> None:
         too_many = max(self._batches, self._backwards) > self._microbatches
-        if too_many and any(balancer.coefficients for balancer in self.step.balancers.values()):
+        if too_many and any(balancer.options.loss_terms for balancer in self.step.balancers.values()):
             raise ConfigError(
                 f"This loop ran over {self._microbatches} microbatches in one optimizer step; pass the number that "
                 "it divides its loss by, as LoadBalancing(microbatches=...)."
             )
 
     def end(self) -> None:
-        if self._counting:
-            reports, number = self.step.end(skipped=self._overflowed()), self.trainer.global_step + 1
+        if self.step.calls:
+            ran = self._batches if self.module.automatic_optimization else None  # An epoch's last window may be short.
+            reports, number = self.step.end(skipped=self._overflowed(), microbatches=ran), self.number + 1
+            self._manual_steps += 1
+            self._batches = self._backwards = 0
             self._watch.note(number, reports)
             every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
             if number % max(every, 1) == 0:  # Lightning then waits for the device too.
@@ -80,7 +94,7 @@ class LoopDriver:
     def _begin(self) -> None:
         scaler = self._scaler()
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.module.device))
-        self.step.begin(self._microbatches, loss_scale=scale, number=self.trainer.global_step)
+        self.step.begin(self._microbatches, loss_scale=scale, number=self.number)
 
     def _scaler(self) -> Any:
         return getattr(self.trainer.precision_plugin, "scaler", None)
@@ -112,3 +126,16 @@ class LoopDriver:
                 batch = trainer.strategy.batch_to_device(batch)
                 with trainer.precision_plugin.train_step_context():
                     hook(batch)
+
+
+def _note_routers_without_optimizer(trainer: Trainer, module: LightningModule) -> None:
+    """Leaving a weight out of the optimizer also freezes it, but a layer cannot see that."""
+    trained = {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    untrained = {id(p) for p in module.parameters() if p.requires_grad and id(p) not in trained}
+    for router in routers_in(module).values():
+        bias = router.options.bias
+        if bias.moves and not bias.with_frozen_router and id(getattr(router, "weight", None)) in untrained:
+            warn_once(
+                "A router's weight is in no optimizer, but it requires a gradient, so its selection bias still moves. "
+                "To freeze both, call requires_grad_(False) on it."
+            )

@@ -13,9 +13,11 @@ from moe_plugin.config.fields import build
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
-from moe_plugin.diagnostics.options import Monitoring
+from moe_plugin.diagnostics.options import Monitoring, Thresholds
 from moe_plugin.errors import ConfigError
 from moe_plugin.notices import logger
+
+_STEPS = "optimizer steps"  # in the state dict, beside the layers' names
 
 
 class RoutingMonitor(Callback):
@@ -28,7 +30,7 @@ class RoutingMonitor(Callback):
         checkpoint: at the first alarm of each kind, save `alarm-step-N.ckpt` there to branch from.
         stop: end the fit at the first alarm.
         other_terms: names under which the module logs weighted terms that its loss includes, such as an LM z-loss.
-        **options: the fields of `Monitoring`.
+        every, sampled_layers, log_layers, alarm: the fields of `Monitoring`.
     """
 
     def __init__(
@@ -38,19 +40,30 @@ class RoutingMonitor(Callback):
         checkpoint: bool = False,
         stop: bool = False,
         other_terms: Sequence[str] = (),
-        **options: Any,
+        every: int = Monitoring.every,
+        sampled_layers: int = Monitoring.sampled_layers,
+        log_layers: bool = Monitoring.log_layers,
+        alarm: dict[str, Any] | Thresholds | None = None,
     ) -> None:
+        # LightningCLI reads this signature, so it names each option.
+        options = {"every": every, "sampled_layers": sampled_layers, "log_layers": log_layers, "alarm": alarm or {}}
         build(Monitoring, options)  # A bad value fails here, not when the fit starts.
         self.folder, self.checkpoint, self.stop, self.other_terms = folder, checkpoint, stop, tuple(other_terms)
         self.findings: list[Finding] = []
         self._options = options
         self._monitor: Monitor | None = None
         self._step = 0
+        self._stepped = False  # Under manual optimization: whether an optimizer has stepped in this batch.
+        self._hooks: list[Any] = []
         self._loaded: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy watches nothing until its own fit starts."""
+        return vars(self) | {"_monitor": None, "_hooks": []}
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._monitor.state_dict() if self._monitor else {}
+        return self._monitor.state_dict() | {_STEPS: self._step + self._stepped} if self._monitor else {}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,6 +78,9 @@ class RoutingMonitor(Callback):
 
             kind = MegatronMonitor
         self._monitor, self._step, self.findings = kind(folder, **self._options), trainer.global_step, []
+        if not pl_module.automatic_optimization:  # `global_step` then counts each optimizer's steps, and no bare one's.
+            self._step = self._loaded.get(_STEPS, self._step)
+            self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in trainer.optimizers]
         self._monitor.attach(pl_module)
         self._monitor.open(self._step)
         self._monitor.load_state_dict(self._loaded)
@@ -81,9 +97,13 @@ class RoutingMonitor(Callback):
             # Lightning hands on the loss after dividing it for accumulation.
             self._monitor.add_loss(loss * trainer.accumulate_grad_batches - other)
             self._monitor.add_loss(other, term="other")
-        if trainer.global_step > self._step:
-            self._step = trainer.global_step
-            self._publish(trainer, self._monitor.end_step(self._step))
+        step = trainer.global_step if pl_module.automatic_optimization else self._step + self._stepped
+        if step > self._step:
+            self._step, self._stepped = step, False
+            self._publish(trainer, self._monitor.end_step(step))
+
+    def _note_step(self, *_: Any) -> None:
+        self._stepped = True
 
     def flush(self, trainer: Trainer) -> None:
         """End the interval now. Call it on all ranks."""
@@ -100,6 +120,8 @@ class RoutingMonitor(Callback):
         self._detach()  # The other ranks may be gone, so nothing is reduced.
 
     def _detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
         if self._monitor is not None:
             self._monitor.detach()
             self._monitor = None

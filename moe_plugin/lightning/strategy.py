@@ -22,7 +22,7 @@ from typing_extensions import override
 
 from moe_plugin import storage
 from moe_plugin.balancing.finite import describe_non_finite, non_finite_step
-from moe_plugin.balancing.step import Step, summarize
+from moe_plugin.balancing.step import summarize
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects
 from moe_plugin.lightning import checkpoint as folder
@@ -32,6 +32,7 @@ from moe_plugin.lightning.module import Batch, GPTModule
 from moe_plugin.lightning.optimizer import OptimizerAdapter, rate_schedule
 from moe_plugin.lightning.termination import Termination
 from moe_plugin.megatron import run_on_cpu, with_prepass
+from moe_plugin.megatron.training.loop import attach_to_schedule
 
 
 class MegatronStrategy(DDPStrategy):
@@ -112,7 +113,7 @@ class MegatronStrategy(DDPStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             self.optimizer = self.optimizer or self._wrap_for_training()
             self._rates = rate_schedule(self.optimizer, module)
-            self._step = Step(module)
+            self._step = attach_to_schedule(module)
             self.setup_optimizers(trainer)
 
     def _wrap_for_training(self) -> OptimizerAdapter:
@@ -155,7 +156,7 @@ class MegatronStrategy(DDPStrategy):
             )
         # Only the last stage has losses, once on each tensor rank. All else that the ranks must agree on goes along.
         total = sum(sums, torch.zeros(2, dtype=torch.float64, device=self.root_device))
-        counted = [balancer.tally.non_finite for balancer in self._step.balancers.values()] if training else []
+        counted = [balancer.counters.non_finite for balancer in self._step.balancers.values()] if training else []
         broken = torch.stack(counted).sum() if counted else total.new_zeros(())
         total = torch.stack([*total, broken.double(), total.new_full((), self.termination.signalled)])
         dist.all_reduce(total)

@@ -1,69 +1,56 @@
-"""One layer's part of a recording or a replay."""
+"""One layer's part of a recording or a replay of routes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_plugin.errors import ConfigError
 
 
-@dataclass
-class Track:
-    """One layer's selections `[T,K]`, one for each forward."""
+class Recording:
+    """Collects the experts `[T,K]` of each forward."""
 
-    layer: str
-    selections: list[Tensor]
-    replaying: bool
-    # A prepass and a recompute each go through the microbatches again, so each has its own place.
-    places: Counter[str] = field(default_factory=Counter)
-    marks: list[Tensor] = field(default_factory=list)  # [N] for each replayed forward: its logits, summed over tokens
+    def __init__(self) -> None:
+        self.selections: list[Tensor] = []
 
-    def write(self, experts: Tensor, in_prepass: bool) -> None:
-        if _pass(in_prepass) == "forward":
-            self.selections.append(experts)
+    def add(self, experts: Tensor) -> None:
+        # Padding gets the first experts, so that the recording can be replayed under any mask.
+        self.selections.append(experts.where(experts >= 0, torch.arange(experts.shape[1], device=experts.device)))
 
-    @_disable_current_modes()  # Selective checkpointing expects a forward and its recompute to run the same operations.
-    def read(self, logits: Tensor, top_k: int, in_prepass: bool) -> Tensor:
-        kind = _pass(in_prepass)
-        place = self.places[kind]
-        if kind == "recompute" and self.marks:
-            # Backwards come in any order, so the logits tell which forward this is. Equal ones go by turn.
-            distances = _distances(self.marks, logits)
-            place = (place + int(distances.roll(-place).argmin())) % len(distances)
+
+class Replay:
+    """Hands out the experts `[T,K]` of each forward in turn."""
+
+    def __init__(self, layer: str, selections: Sequence[Tensor], num_experts: int) -> None:
+        self.layer, self.selections, self._last = layer, list(selections), num_experts - 1
+        self._next: Counter[bool] = Counter()  # The prepass goes through the same microbatches, so it has its own.
+        # Dispatchers size their buffers for routes that a router could have chosen. Other rows may only be padding.
+        self._impossible = [rows if (rows := self._impossible_rows(experts)).any() else None for experts in selections]
+
+    def _impossible_rows(self, experts: Tensor) -> Tensor:
+        if experts.is_floating_point():
+            raise ConfigError(f"routes for layer {self.layer!r} are {experts.dtype}; give the experts as integers.")
+        ordered = experts.long().sort().values
+        return ((ordered < 0) | (ordered > self._last)).any(-1) | (ordered.diff() == 0).any(-1)
+
+    def take(self, shape: tuple[int, int], padding: Tensor | None, device: torch.device, prepass: bool) -> Tensor:
+        place = self._next[prepass]
         if place == len(self.selections):
             raise ConfigError(f"Layer {self.layer!r} has {place} forwards to replay and ran more; record them all.")
-        # A copy, since autograd cannot save what was recorded in inference mode.
-        experts = self.selections[place].to(logits.device, torch.int64, copy=True)
-        if experts.shape != (len(logits), top_k):
+        experts, impossible = self.selections[place].to(device, torch.int64), self._impossible[place]
+        if experts.shape != shape:
             raise ConfigError(
-                f"Layer {self.layer!r} has routes of shape {tuple(experts.shape)} to replay on {len(logits)} tokens "
-                f"with top_k={top_k}; replay them on the same tokens."
+                f"Layer {self.layer!r} has routes of shape {tuple(experts.shape)} to replay on {shape[0]} tokens "
+                f"with top_k={shape[1]}; replay them on the same tokens."
             )
-        if kind == "forward":
-            self.marks.append(logits.detach().sum(0))
-        self.places[kind] += 1
+        if impossible is not None:
+            if padding is None or (impossible.to(device) & ~padding).any():
+                raise ConfigError(
+                    f"routes for layer {self.layer!r} must give each token distinct experts between 0 and "
+                    f"{self._last}; if the other rows are padding, mark them in padding_mask."
+                )
+            experts = experts.masked_fill(padding[:, None], 0)
+        self._next[prepass] += 1
         return experts
-
-
-@_disable_current_modes()
-def refuse_late_recompute(marks: list[Tensor], logits: Tensor) -> None:
-    """A forward with one of a finished replay's `marks` would select afresh. The next new forward ends the watch."""
-    if _pass(in_prepass=False) != "recompute":
-        marks.clear()
-    elif _distances(marks, logits).min() == 0:
-        raise ConfigError("A forward is being recomputed after its replay_routes ended; run backward inside the block.")
-
-
-def _distances(marks: list[Tensor], logits: Tensor) -> Tensor:
-    return (torch.stack(marks) - logits.detach().sum(0)).abs().sum(1).nan_to_num(torch.inf)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _pass(in_prepass: bool) -> str:
-    return "recompute" if in_backward() else "prepass" if in_prepass else "forward"

@@ -1,57 +1,63 @@
-"""Tokens → requested routes with their merge coefficients."""
+"""Tokens → requested routes and their weights."""
 
-from collections.abc import Sequence
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.agreement import require_same
 from moe_plugin.backend import row_backend
-from moe_plugin.balancing.balancer import Balancer
-from moe_plugin.balancing.losses import Documents
+from moe_plugin.balancing.balancer import Balancer, Phase
+from moe_plugin.balancing.calls import Call, Checkpoints
+from moe_plugin.balancing.host import Host
+from moe_plugin.balancing.scopes import Documents
+from moe_plugin.balancing.step import Model, modules_by_layer
+from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
-from moe_plugin.groups import Group, group_size
-from moe_plugin.routing.autograd import route_and_count
-from moe_plugin.routing.recording import Track, refuse_late_recompute
+from moe_plugin.errors import ConfigError
+from moe_plugin.routing.attach import balanced, call_context
+from moe_plugin.routing.autograd import FusedRoute, Selection, anchor_for
+from moe_plugin.routing.recording import Recording, Replay
+from moe_plugin.routing.scores import Scores, score_function
+from moe_plugin_kernels import library
 from moe_plugin_kernels.rule import Rule
+from moe_plugin_kernels.tracing import Handle, operator
+
+INIT_STD = 0.02
 
 
 @dataclass(frozen=True)
 class RequestedRoutes:
     experts: Tensor  # [T,K] int64; -1 at padding
-    weights: Tensor  # [T,K] Eq. 80's rᵢ, at least fp32; 0 at padding
+    weights: Tensor  # [T,K], at least fp32, with the merge rule's scale; 0 at padding
+    ticket: Tensor | None = None  # names the router's call, to which capacity reports its drops
 
 
 class Router(nn.Module):
-    """Score and select. The owner initialises `weight [N,H]`."""
+    """Scores the experts with `weight [N,H]`, and selects each token's best."""
 
-    def __init__(self, config: MoEConfig, balancer: Balancer) -> None:
+    def __init__(self, options: MoEConfig, host: Host | None = None) -> None:
         super().__init__()
-        self.options = config
-        self.routed_scale = config.scales.routed
-        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size))
-        self.balancer = balancer
-        self.label: str | None = None  # The layer's name in reports, if not its path in the model.
-        self.track: Track | None = None  # Set while routes are recorded or replayed.
-        self.replayed: list[Tensor] = []  # The marks of a replay that has just ended.
-        self._agreed = 1  # The size of the largest group that has compared its options.
+        self.weight = nn.Parameter(torch.empty(options.num_experts, options.hidden_size))
+        self.balancer = Balancer(options, host)
+        self.recording: Recording | Replay | None = None
+        self.handle = Handle(self)
+        self._score = score_function(options.score)
+        groups = options.num_groups, options.group_top_k, options.group_score_k or options.top_k // options.group_top_k
+        self._rule = Rule(options.top_k, options.score, options.normalize, options.scales.routed, *groups)
 
-    def require_agreement(self, group: Group) -> None:
-        """Collective. Only the first call communicates, and refuses options that differ among the group's ranks.
+    @property
+    def options(self) -> MoEConfig:
+        return self.balancer.options
 
-        A compiled forward leaves this to `Step.begin`.
-        """
-        if not torch.compiler.is_compiling() and group_size(group) > self._agreed:
-            current = {"balance": self.balancer.balance, "bias": self.balancer.control}  # A callback may replace them.
-            require_same(vars(self.options) | current, group)
-            self._agreed = group_size(group)
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=INIT_STD)
 
     def forward(
         self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None, *, zeroed: bool = False
     ) -> Any:
-        """`x [T,H]`; `padding [T]` is True at tokens that request nothing, and which may already be `zeroed`."""
+        """`x [T,H]`. `padding [T]` is True at tokens that request nothing; the caller may have `zeroed` their rows."""
         if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
         with torch.autocast(x.device.type, enabled=False):
@@ -61,33 +67,92 @@ class Router(nn.Module):
         return _WideLinear.apply(x, self.weight)
 
     def _request(self, logits: Tensor, padding: Tensor | None, documents: Documents | None) -> RequestedRoutes:
-        config, in_prepass, forced = self.options, self.balancer.in_prepass, None
-        if self.track is not None and self.track.replaying:
-            forced = self.track.read(logits, config.top_k, in_prepass)
-        elif self.replayed:
-            refuse_late_recompute(self.replayed, logits)
-        backend = row_backend(config, logits) if logits.dtype == torch.float32 else "torch"
-        experts, weights = route_and_count(self.balancer, self._rule(), logits, padding, forced, documents, backend)
-        if self.track is not None and forced is None:
-            # Padding gets the first experts, so that a recording can be replayed under any mask.
-            self.track.write(experts.where(experts >= 0, torch.arange(config.top_k, device=experts.device)), in_prepass)
-        return RequestedRoutes(experts, weights)
+        backend = row_backend(self.options, logits) if logits.dtype == torch.float32 else "torch"
+        key, rule, context = self.handle.key, self._rule, call_context(self)
 
-    def _rule(self) -> Rule:
-        config, terms = self.options, self.balancer.coefficients
-        groups = config.num_groups, config.group_top_k, config.group_score_k or config.top_k // config.group_top_k
-        pooled = any(term not in ("instance", "z") for term in terms)
-        return Rule(config.top_k, config.score, config.normalize, self.routed_scale, *groups, pooled, "z" in terms)
+        def select(values: Tensor) -> Selection:
+            return _select(key, values, padding, rule.top_k, backend, *context)
+
+        if isinstance(self._score, str):
+            anchor = anchor_for(self.balancer, self.training, logits.requires_grad)
+            return RequestedRoutes(*FusedRoute.apply(logits, anchor, documents, select, rule, backend))
+        # A registered score function has no kernel, so autograd differentiates the weights, as in any other router.
+        scores = Scores.of(logits, self._score)
+        experts, *_, ticket = select(scores.for_selection().detach())
+        weights = (scores.weights(experts.clamp(min=0), rule.normalize) * rule.scale).where(experts >= 0, 0)
+        weights = balanced(self.balancer, ticket, weights, experts, scores, documents, training=self.training)
+        return RequestedRoutes(experts, weights, ticket)
+
+    def select(
+        self, values: Tensor, padding: Tensor | None, backend: str, checkpoints: Checkpoints, may_train: bool
+    ) -> Selection:
+        """Run the router's kernel on `values [T,N]`: the logits, or a registered function's affinities."""
+        balancer, fused = self.balancer, isinstance(self._score, str)
+        call, prepass = balancer.begin_call(self, checkpoints, may_train), balancer.phase is Phase.PREPASS
+        if fused:
+            rule = self._rule._replace(mass=balancer.sums_scores, z="z" in self.options.loss_terms)
+        else:
+            rule = self._rule._replace(score="topk_softmax")  # This adds the bias to the kernel's input as it is.
+        forced = self._forced(call, values, padding, checkpoints.recomputing, prepass)
+        experts, weights, counts, sums = library.route(values, balancer.bias, padding, forced, *rule, backend)
+        if checkpoints.regions:
+            call.experts = experts.clone()
+        if isinstance(self.recording, Recording) and not (prepass or checkpoints.recomputing):
+            self.recording.add(experts)
+        if fused and prepass:
+            balancer.add_to_prepass(counts[:-1], sums[:-2])
+        return experts, call.first_weights(weights) if fused else weights, counts, sums, call.ticket()
+
+    def _forced(
+        self, call: Call, values: Tensor, padding: Tensor | None, recomputing: bool, prepass: bool
+    ) -> Tensor | None:
+        shape = len(values), self._rule.top_k
+        if call.experts is not None and call.experts.shape != shape:
+            raise ConfigError(
+                f"A recompute has {shape[0]} tokens where its forward had {len(call.experts)}; the checkpointed "
+                "function must call its MoE layers in the same way both times."
+            )
+        if call.experts is not None or not isinstance(self.recording, Replay):
+            return call.experts
+        if recomputing:
+            raise ConfigError(
+                f"Layer {self.recording.layer!r} cannot tell which replayed forward this recompute repeats; "
+                "checkpoint each call of a layer by itself, with torch.utils.checkpoint outside torch.compile."
+            )
+        return self.recording.take(shape, padding, values.device, prepass)
 
 
-def routers_in(model: nn.Module | Sequence[nn.Module]) -> dict[str, Router]:
+def _selection_shapes(key: Tensor, values: Tensor, padding: Tensor | None, top_k: int, *_: Any) -> Selection:
+    tokens, size = values.shape
+    return (
+        values.new_empty(tokens, top_k, dtype=torch.int64),
+        values.new_empty(tokens, top_k),
+        values.new_empty(size + 1, dtype=torch.int64),
+        values.new_empty(size + 2, dtype=torch.float64),
+        torch.empty_like(key),
+    )
+
+
+@operator(_selection_shapes, stateful=True)
+def _select(
+    key: Tensor,
+    values: Tensor,
+    padding: Tensor | None,
+    top_k: int,
+    backend: str,
+    may_train: bool,
+    nested: bool,
+    compiled: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    checkpoints = Checkpoints(nested, compiled)
+    # A recompute runs other operations than its forward here, which selective checkpointing must not see.
+    with without_dispatch_modes() if checkpoints.non_reentrant else contextlib.nullcontext():
+        return Handle.owner(key).select(values, padding, backend, checkpoints, may_train)
+
+
+def routers_in(model: Model) -> dict[str, Router]:
     """Layer name → router, for a model or a list of model chunks."""
-    root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
-    routers: dict[str, Router] = {}
-    for path, module in root.named_modules():
-        if isinstance(module, Router):
-            routers[module.label if module.label and module.label not in routers else path.rpartition(".")[0]] = module
-    return routers
+    return modules_by_layer(model, Router)
 
 
 class _WideLinear(torch.autograd.Function):
@@ -102,12 +167,12 @@ class _WideLinear(torch.autograd.Function):
         return x.to(wide) @ weight.to(wide).T
 
     @staticmethod
-    def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         # On a GPU, 16-bit operands keep the products on tensor cores; they still accumulate in fp32.
-        dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else by_logits.dtype
-        by_logits = by_logits.to(dtype)
+        dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else grad_logits.dtype
+        grad_logits = grad_logits.to(dtype)
         with torch.autocast(x.device.type, enabled=False):
-            by_x = (by_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
-            by_weight = (by_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        return by_x, by_weight
+            grad_x = (grad_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+            grad_weight = (grad_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_weight

@@ -37,7 +37,7 @@ def test_counters_stay_exact_beyond_fp32_in_a_bf16_model():
     layer = make_layer(num_experts=2, top_k=1, normalize=False, bias={"rate": 1}).bfloat16()
     step = Step(layer)
     step.begin()
-    layer.router.balancer.tally.routes[0] += 2**24
+    layer.router.balancer.counters.requested.add_(2**24)
     layer(randn(1, 12).bfloat16()).sum().backward()
     assert sorted(step.end()[""].requested.tolist()) == [2**24, 2**24 + 1]
     assert sorted(layer.router.balancer.bias.tolist()) == [-1, 1]
@@ -98,8 +98,8 @@ def test_a_frozen_bias_never_moves():
     assert torch.equal(layer.router.balancer.bias, randn(8))
 
 
-def test_a_frozen_router_on_constant_input_still_steers_the_bias():
-    layer = make_layer(bias={"rate": 0.05})
+def test_a_frozen_router_on_constant_input_steers_the_bias_if_asked_to():
+    layer = make_layer(bias={"rate": 0.05, "with_frozen_router": True})
     layer.router.requires_grad_(False)
     step = Step(layer)
     step.begin()

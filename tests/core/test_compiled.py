@@ -110,8 +110,8 @@ def test_the_prepass_is_one_more_graph():
 
 
 @each_compiler
-def test_a_frozen_router_still_steers_the_bias(compiler):
-    layer = make_layer(bias={"rate": 0.05})
+def test_a_frozen_router_steers_the_bias_if_asked_to(compiler):
+    layer = make_layer(bias={"rate": 0.05, "with_frozen_router": True})
     layer.router.requires_grad_(False)
     step = Step(layer)
     step.begin()

@@ -79,9 +79,36 @@ def test_replay_leaves_the_counts_losses_bias_and_gradient_of_eager_steps(device
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-@interpreted
-def test_a_monitor_refuses_to_be_captured(tmp_path):
+@each_device
+def test_a_monitor_counts_replays_as_it_counts_eager_steps(device, tmp_path):
+    def metrics(capture):
+        layer = make(device)
+        x = torch.randn(2, 8, 32).to(layer.router.weight)
+        step, monitor = Step(layer), Monitor(tmp_path / str(capture), every=1)
+        monitor.attach(layer)
+
+        def run():
+            torch.autograd.grad(layer(x).float().square().mean(), layer.router.weight)
+
+        step.begin()
+        run()
+        microbatch = captured(run, x) if capture else run
+        step.end(skipped=True)
+        monitor.end_step(1)
+        step.begin()
+        x.neg_()
+        microbatch()
+        step.end()
+        interval = monitor.end_step(2)
+        names = ("requested", "soft_mass", "requested_by_place", "imbalance", "centred_product", "margin", "losses")
+        return [torch.tensor(interval[name]) for name in names] + [torch.tensor(interval["samples"]["kept"].copy())]
+
+    eager, replayed = metrics(False), metrics(True)
+    assert eager[0].sum() == 2 * 8 * 2
+    torch.testing.assert_close(replayed, eager, equal_nan=True)
+
+
+def test_a_capture_without_a_warm_up_is_refused():
     layer = MoE(MoEConfig(8, 4, 4, 2))
-    Monitor(tmp_path).attach(layer)
-    with mock.patch.object(balancer, "capturing", lambda state: True), pytest.raises(ConfigError, match="close it"):
+    with mock.patch.object(balancer, "capturing", lambda state: True), pytest.raises(ConfigError, match="warm it up"):
         layer(torch.ones(3, 8)).sum().backward()

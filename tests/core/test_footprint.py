@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
 from moe_plugin import MoE, MoEConfig, Step
-from moe_plugin.balancing.balancer import TERMS
+from moe_plugin.balancing.counters import TERMS
 from tests.core.tape import Tape
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")

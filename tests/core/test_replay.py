@@ -77,13 +77,32 @@ def test_equal_inputs_take_their_different_routes_in_turn():
 
 
 @pytest.mark.parametrize("kind", RECOMPUTING)
-def test_a_recompute_after_the_block_is_refused(kind):
-    layer, x = make_layer(), XS[0].clone().requires_grad_()
-    with replay_routes(layer, recorded(layer)):
-        y = RECOMPUTE[kind](layer, x)
-    with pytest.raises(ConfigError, match="inside the block"):
+def test_a_recompute_after_the_block_still_takes_the_replayed_routes(kind):
+    def gradient(run):
+        layer = make_layer()
+        with replay_routes(layer, recorded(layer)):
+            y = run(layer, XS[0].clone().requires_grad_())
         y.sum().backward()
-    RECOMPUTE[kind](layer, x).sum().backward()
+        return layer.router.weight.grad
+
+    assert_close(gradient(RECOMPUTE[kind]), gradient(RECOMPUTE["none"]))
+
+
+@pytest.mark.parametrize(("fill", "dtype"), [(-1, torch.int32), (0, torch.int32), (255, torch.uint8)])
+def test_rows_of_padding_may_hold_anything(fill, dtype):
+    layer, padding = make_layer(), torch.arange(9) > 5
+    experts = recorded(layer)[""][0]
+    with replay_routes(layer, {"": [experts.masked_fill(padding[:, None], fill).to(dtype)]}):
+        y = layer(XS[0], padding_mask=padding)
+    weights, x = wide_weights(layer), XS[0].double()
+    probs = (x @ weights["router.weight"].T).gather(1, experts).softmax(1) * ~padding[:, None]
+    assert_close(y, oracle.routed(x, experts, 2 * probs, weights["experts.w1"], weights["experts.w2"]))
+
+
+def test_an_impossible_row_that_is_not_padding_is_refused():
+    layer, routes = make_layer(), {"": [torch.arange(2).repeat(9, 1).masked_fill(torch.arange(9)[:, None] > 4, -1)]}
+    with pytest.raises(ConfigError, match="mark them in padding_mask"), replay_routes(layer, routes):
+        layer(XS[0], padding_mask=torch.arange(9) > 5)
 
 
 def test_a_replay_leaves_the_recompute_of_an_earlier_forward_alone():

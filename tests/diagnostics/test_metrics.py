@@ -176,7 +176,7 @@ def test_more_layers_and_microbatches_add_no_operation_between_logs(tmp_path):
 
     added = operations(3, 4, watched=True) - operations(3, 4, watched=False)
     # Each layer's sums join those of the step's own reduction. The router keeps no scores, so they are rebuilt.
-    assert added == {"aten.cat.default": 3, "aten._softmax.default": 3 * 4}
+    assert added == {"aten._softmax.default": 3 * 4}
 
 
 def test_layers_that_share_the_arithmetic_keep_their_own_counts(tmp_path):

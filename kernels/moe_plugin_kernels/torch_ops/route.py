@@ -1,8 +1,8 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..rule import Rule
+from .scores import scores_of, weights_of
 from .select import select
 from .sort_slots import count_slots
 
@@ -21,19 +21,13 @@ def route(
     tokens, size = logits.shape
     if padding is not None:
         logits = logits.masked_fill(padding[:, None], 0)
-    experts = select(logits, bias, rule) if forced is None else forced.clone()
-    # Normalising in log space stays right where every selected affinity underflows.
-    logs = F.logsigmoid(logits) if rule.score == "sigmoid" else logits
-    if rule.normalize:
-        weights = logs.gather(1, experts).softmax(1)
-    else:
-        weights = logs.gather(1, experts).exp() if rule.score == "sigmoid" else logs.softmax(1).gather(1, experts)
-    weights *= rule.scale
+    experts = select(logits, bias, rule) if forced is None else forced.clamp(min=0)
+    weights = weights_of(logits, experts, rule.score, rule.normalize).mul_(rule.scale)
 
     valid = logits.new_ones(tokens, 1) if padding is None else (~padding[:, None]).to(logits.dtype)
     sums = logits.new_zeros(size + 2, dtype=torch.float64)
     if rule.mass:
-        sums[:size] = logs.softmax(1).mul_(valid).sum(0)
+        sums[:size] = scores_of(logits, rule.score).mul_(valid).sum(0)
     if rule.z:
         sums[size] = logits.logsumexp(1, keepdim=True).square_().mul_(valid).sum()
     sums[size + 1] = valid.sum(dtype=torch.float64)

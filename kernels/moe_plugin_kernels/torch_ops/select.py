@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..rule import Rule
+from .scores import selection_scores
 
 
 def select(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
@@ -12,7 +13,7 @@ def select(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
     if bias is None and not limited:
         return _best(logits, None, rule.top_k)
     rounds = rule.score != "topk_softmax"
-    values = (logits.sigmoid() if rule.score == "sigmoid" else logits.softmax(1)) if rounds else logits
+    values = selection_scores(logits, rule.score)
     if bias is not None:
         values = values + bias
     if not limited:

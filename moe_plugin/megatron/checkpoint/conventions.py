@@ -14,7 +14,6 @@ from torch import nn
 
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import Options, build
-from moe_plugin.config.schedules import ever_positive
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG, STOCK_EXPERTS, loads_optimizer
@@ -41,7 +40,7 @@ class Conventions(Options):
 
 @functools.cache
 def of_options(options: MoEConfig) -> Conventions:
-    scales, biased = options.scales, ever_positive(options.bias.rate) or options.bias.frozen
+    scales, biased = options.scales, options.bias.in_use
     shared = scales.shared if options.shared_width else 1
     stacked = options.experts not in STOCK_EXPERTS
     selection = {name: getattr(options, name) for name in SELECTION}

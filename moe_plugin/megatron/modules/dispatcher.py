@@ -10,10 +10,10 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor
 
 from moe_plugin.backend import row_backend
-from moe_plugin.balancing.balancer import Balancer
 from moe_plugin.dispatch.protocol import Transfer
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
+from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import SlotOrder, gather_rows, sum_rows
 
@@ -36,17 +36,17 @@ class DispatcherAdapter(MoETokenDispatcher):
         config: TransformerConfig,
         pg_collection: ProcessGroupCollection,
         transport: Transport,
-        balancer: Balancer,
+        router: PluginRouter,
         shared: Callable[[Tensor], Tensor | None],
     ) -> None:
         super().__init__(config=config, pg_collection=pg_collection)
-        self._transport, self._balancer, self._shared = transport, balancer, shared
+        self._transport, self._router, self._shared = transport, router, shared
         self._in_flight: _InFlight | None = None
 
     def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """`routing_map` and `probs` are our router's compact experts and weights."""
         x = tokens.reshape(-1, tokens.shape[-1])
-        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs), self._balancer, tokens.shape[:-1])
+        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs, self._router.ticket), tokens.shape[:-1])
         self._in_flight = _InFlight(transfer, tokens.shape, self._shared(tokens))
         return x, probs
 

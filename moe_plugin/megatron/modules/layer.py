@@ -58,11 +58,16 @@ class PluginMoELayer(MoELayer):
             # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
             for parameter in self.experts.parameters():
                 vars(parameter)["allreduce"] = False
-        self.options, self.shared_scale, self.check_checkpoints = options, options.scales.shared, check_checkpoints
+        self.scales, self.check_checkpoints = options.scales, check_checkpoints
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
             shared = self._scaled_shared
-            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router.balancer, shared)
+            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router, shared)
+
+    @property
+    def options(self) -> MoEConfig:
+        """With the changes that callbacks have made, so that checkpoints record those."""
+        return self.router.options
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: dict[str, Any] | None = None
@@ -79,8 +84,7 @@ class PluginMoELayer(MoELayer):
         return self._scaled_shared(hidden_states) if self.transport is None else None
 
     def _scaled_shared(self, hidden_states: Tensor) -> Tensor | None:
-        shared = super().shared_experts_compute(hidden_states)
-        return shared if shared is None or self.shared_scale == 1 else shared * self.shared_scale
+        return self.scales.scaled_shared(super().shared_experts_compute(hidden_states))
 
 
 def _experts(options: MoEConfig, submodules: MoESubmodules) -> Any:

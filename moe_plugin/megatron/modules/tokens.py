@@ -1,30 +1,73 @@
-"""Which document each token of a Megatron microbatch belongs to."""
+"""Where a rank's tokens lie in a Megatron microbatch: their positions, their documents and their padding."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor, nn
 
-from moe_plugin.balancing.losses import Documents
+from moe_plugin.balancing.scopes import Documents
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.compat.versions import has_contiguous_context
 
 
-def documents_of(hidden: Tensor, packing: PackedSeqParams | None, run: int, context_ranks: int) -> Documents:
-    """For `hidden [s,b,H]`: the batch's columns, or the pack's sequences.
+@dataclass(frozen=True)
+class TokenLayout:
+    """Which part of each sequence this rank holds. Tokens are laid out `[length, sequences]`.
 
-    Context parallelism gives each rank an equal part of every packed sequence, and sequence parallelism then cuts
-    that rank's tokens into consecutive runs, of which this is number `run`.
+    Context parallelism gives each rank one early and one late chunk of every sequence or packed document, or in a
+    `contiguous` layout one stretch of the whole. Sequence parallelism then cuts that into equal consecutive parts.
     """
-    length, columns = hidden.shape[:2]
-    if packing is None or packing.cu_seqlens_q is None:
-        return Documents(torch.arange(columns, device=hidden.device).repeat(length), columns)
-    bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
-    # Tokens are packed column after column. Those past the last bound form one more document.
-    places = torch.arange(length, device=hidden.device)[:, None] + run * length * columns
-    places = places + torch.arange(columns, device=hidden.device) * length
-    ends = (bounds[1:] // context_ranks).to(places)
-    return Documents(torch.searchsorted(ends, places.flatten(), right=True), len(bounds))
+
+    part: int
+    parts: int
+    context_rank: int
+    context_ranks: int
+    contiguous: bool
+
+    @staticmethod
+    def of(config: TransformerConfig, tensor_group: Any, context_group: Any) -> "TokenLayout":
+        part, parts = (tensor_group.rank(), tensor_group.size()) if config.sequence_parallel else (0, 1)
+        return TokenLayout(part, parts, context_group.rank(), context_group.size(), has_contiguous_context(config))
+
+    def _first(self, length: int) -> int:
+        """Where this rank's `length` tokens begin among its context rank's, or among all in a contiguous layout."""
+        return (self.part + self.contiguous * self.context_rank * self.parts) * length
+
+    def positions(self, length: int, device: torch.device) -> tuple[Tensor, int]:
+        """The positions `[length]` of this rank's tokens in their sequence, and that sequence's length."""
+        places, held = torch.arange(length, device=device) + self._first(length), length * self.parts
+        whole = held * self.context_ranks
+        if self.context_ranks > 1 and not self.contiguous:
+            before = self.context_rank * (held // 2)
+            places = torch.where(places < held // 2, places + before, places + whole - held - before)
+        return places, whole
+
+    def documents(self, tokens: Tensor, packing: PackedSeqParams | None) -> Documents:
+        """For `tokens [length, sequences, ...]`: the batch's sequences, or the documents of its pack."""
+        (length, count), device = tokens.shape[:2], tokens.device
+        sequence = torch.arange(count, device=device).expand(length, -1)
+        if packing is None or packing.cu_seqlens_q is None:
+            return Documents.of_sequences(sequence, count)
+        bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
+        # Tokens are packed one sequence after another. Those past the last bound form one more document.
+        places = torch.arange(length, device=device)[:, None] + self._first(length * count) + sequence * length
+        ends = (bounds[1:] // (1 if self.contiguous else self.context_ranks)).to(places)
+        return Documents(torch.searchsorted(ends, places.flatten(), right=True), len(bounds))
+
+    def padding(self, mask: Tensor, tokens: Tensor) -> Tensor:
+        """`[T]` bool, from a `mask [length, sequences]` that is true or 1 at padding."""
+        length = len(tokens)
+        if self.parts > 1 and len(mask) == length * self.parts:  # Some versions cut it on the first stage only.
+            mask = mask[self.part * length : (self.part + 1) * length]
+        if mask.shape != tokens.shape[:2]:
+            raise ConfigError(
+                f"padding_mask is {tuple(mask.T.shape)}; give [batch, sequence] = {tuple(tokens.shape[1::-1])}."
+            )
+        return mask.flatten().bool()
 
 
 class PackingRelay:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from moe_plugin.balancing.step import Step
@@ -14,16 +14,16 @@ from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.names import POSITION_BINS
 from moe_plugin.diagnostics.site import Site, capacity_of, describe, widths_of
-from moe_plugin.megatron.compat.versions import has_contiguous_context
 from moe_plugin.megatron.modules.router import PluginRouter
+from moe_plugin.megatron.modules.tokens import TokenLayout
 from moe_plugin.megatron.monitor.mtp import PredictionLoss, predicts_further_tokens
-from moe_plugin.megatron.monitor.stock import Shadow, stock_options
+from moe_plugin.megatron.monitor.stock import StockWatcher, stock_options
 
 
 class MegatronMonitor(Monitor):
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(folder, **options)
-        self._shadows: dict[str, Shadow] = {}
+        self._watchers: dict[str, StockWatcher] = {}
         self._predictions: list[PredictionLoss] = []
 
     @override
@@ -33,7 +33,7 @@ class MegatronMonitor(Monitor):
         router, config, ours = module.router, module.config, isinstance(module.router, PluginRouter)
         name = self._name(path, router)
         options = router.options if ours else stock_options(config)
-        balancer = router.balancer if ours else self._shadows.setdefault(name, Shadow(router, options))
+        balancer = router.balancer if ours else self._watchers.setdefault(name, StockWatcher(router, options)).balancer
         capacity: dict[str, Any] = {}
         if ours and module.transport is not None:
             capacity = capacity_of(module.transport)
@@ -54,39 +54,27 @@ class MegatronMonitor(Monitor):
     @override
     def attach(self, model: Any) -> None:
         super().attach(model)
-        for shadow in self._shadows.values():
-            shadow.attach()
+        for watcher in self._watchers.values():
+            watcher.attach()
         for module in filter(predicts_further_tokens, self._models[-1].modules()):
             self._predictions.append(PredictionLoss(module, functools.partial(self.add_loss, term="mtp")))
 
     @override
     def end_step(self, step: int, loss: Tensor | float | None = None) -> Interval | None:
-        if self._shadows:
-            closing = Step(nn.ModuleList())
-            closing.balancers = dict(self._shadows)
-            for shadow in self._shadows.values():
-                shadow.follow()
-            closing.end()
+        Step({name: watcher.balancer for name, watcher in self._watchers.items()}).end()
         return super().end_step(step, loss)
 
     @override
     def detach(self) -> None:
         super().detach()
-        while self._shadows:
-            self._shadows.popitem()[1].detach()
+        while self._watchers:
+            self._watchers.popitem()[1].detach()
         while self._predictions:
             self._predictions.pop().close()
 
 
 def _places(router: Any, shape: torch.Size) -> Tensor:
-    """Position bins for this rank's tokens `[s,b]`: a tensor rank's run of a context rank's two chunks."""
-    (length, columns), tensor, context = shape, router.tp_group, router.cp_group
-    runs, run = (tensor.size(), tensor.rank()) if router.config.sequence_parallel else (1, 0)
-    places, held = torch.arange(length, device=router.weight.device) + run * length, length * runs
-    whole = held * context.size()
-    if has_contiguous_context(router.config):
-        places = places + context.rank() * held
-    elif context.size() > 1:
-        before = context.rank() * (held // 2)
-        places = torch.where(places < held // 2, places + before, places + whole - held - before)
-    return (places * POSITION_BINS // max(whole, 1)).repeat_interleave(columns)
+    """The position bin of each of this rank's tokens `[length, sequences]`."""
+    layout = TokenLayout.of(router.config, router.tp_group, router.cp_group)
+    positions, whole = layout.positions(shape[0], router.weight.device)
+    return (positions * POSITION_BINS // max(whole, 1)).repeat_interleave(shape[1])

@@ -3,21 +3,23 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import Balance, MoEConfig
-from moe_plugin.diagnostics.probe import Probe
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.adoption.support import against_monitor
 from moe_plugin.megatron.adoption.translate import SCOPES, balance_of, bias_of, shape_of, z_loss_of
-from moe_plugin.megatron.compat.versions import has_contiguous_context
-from moe_plugin.megatron.modules.router import lost_routes
-from moe_plugin.megatron.modules.tokens import documents_of
+from moe_plugin.megatron.compat.patches import intercept_routing, is_intercepted
+from moe_plugin.megatron.modules.router import admitted_by_map
+from moe_plugin.megatron.modules.tokens import TokenLayout
+from moe_plugin.megatron.training.loop import MegatronHost
+from moe_plugin.routing.attach import AttachedBalancer, balanced
+from moe_plugin.routing.autograd import report_admission
+from moe_plugin.routing.scores import Scores, score_function
 
 
 def stock_options(config: TransformerConfig) -> MoEConfig:
@@ -34,68 +36,52 @@ def stock_options(config: TransformerConfig) -> MoEConfig:
     )
 
 
-class Shadow(Balancer):
-    """Counts beside a stock router, outside the model. Megatron applies the losses and moves the bias."""
-
-    _router: Any
+class StockWatcher:
+    """Shows a stock router's calls to a balancer outside the model. Megatron applies the losses and moves the bias."""
 
     def __init__(self, router: Any, options: MoEConfig) -> None:
-        config, groups = router.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group)
-        if isinstance(getattr(router.routing, "__self__", None), Shadow):
+        self.router, self.config = router, router.config
+        if is_intercepted(router):
             raise ConfigError(f"Layer {router.layer_number} already has a monitor; close that one, or use it alone.")
-        if obstacles := against_monitor(config, stock_router=True):
+        if obstacles := against_monitor(self.config, stock_router=True):
             raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or remove the monitor.")
-        super().__init__(options, groups, lambda _: 1.0, config.calculate_per_token_loss)
-        self._routing, self.config = router.routing, config
-        vars(self)["_router"] = router  # Not a submodule.
+        host = _WatchingHost(self.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group))
+        self.balancer = AttachedBalancer(options, router, host, bias="expert_bias", watch_only=True)
+        self._layout = TokenLayout.of(self.config, router.tp_group, router.cp_group)
+        self._score = score_function(self.config.moe_router_score_function)
 
     def attach(self) -> None:
-        # No hook sees the logits, which pass from one of the router's methods to the next.
-        self._router.routing = self._watch
+        intercept_routing(self.router, self._watch)
 
     def detach(self) -> None:
-        vars(self._router).pop("routing", None)
+        intercept_routing(self.router, None)
 
-    def follow(self) -> None:
-        """Take the router's device and its bias."""
-        router = self._router
-        self.to(router.weight.device)
-        if router.expert_bias is not None:
-            self.bias.copy_(router.expert_bias)
-
-    def move_bias(self, requested: Tensor, skipped: Tensor | bool) -> None:
-        self.follow()
-
-    def _watch(self, logits: Tensor, padding_mask: Tensor | None = None, **keywords: Any) -> tuple[Tensor, Tensor]:
-        probs, chosen = self._routing(logits, padding_mask=padding_mask, **keywords)
-        if self._router.training and probs.requires_grad:
-            seen = logits.detach(), probs.detach(), chosen, padding_mask, keywords.get("packed_seq_params")
-            probs.register_hook(lambda _: self._count(*seen))
-        return probs, chosen
-
-    @torch.no_grad()
-    def _count(self, logits: Tensor, probs: Tensor, chosen: Tensor, padding: Tensor | None, packing: Any) -> None:
-        if not isinstance(probe := self.observer, Probe):
-            return  # The monitor closed between this microbatch's forward and its backward.
-        if not self.microbatches:
-            self.follow()
-        config, flat = self.config, logits.flatten(0, -2)
-        dropping, kept = config.moe_expert_capacity_factor is not None, chosen
-        if dropping:
-            probs, chosen = self._requests(flat)
-        experts = chosen.byte().topk(config.moe_router_topk).indices if chosen.dtype == torch.bool else chosen.long()
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        compact = probs.shape != flat.shape
-        weights = (probs if compact else probs.gather(1, experts.clamp(min=0))).to(flat.dtype)
-        if padding is not None:
-            padding = padding.reshape(-1, 1)
+    def _watch(
+        self, routing: Any, logits: Tensor, padding_mask: Tensor | None = None, **keywords: Any
+    ) -> tuple[Tensor, Tensor]:
+        probs, kept = routing(logits, padding_mask=padding_mask, **keywords)
+        ticket = self.balancer.begin(logits)
+        if not torch.is_grad_enabled():
+            return probs, kept
+        flat, dropping = logits.detach().flatten(0, -2), self.config.moe_expert_capacity_factor is not None
+        weights, chosen = self._requests(flat) if dropping else (probs.detach(), kept)
+        top_k = self.config.moe_router_topk
+        experts = chosen.byte().topk(top_k).indices if chosen.dtype == torch.bool else chosen.long()
+        if weights.shape == flat.shape:
+            weights = weights.gather(1, experts.clamp(min=0))
+        if padding_mask is not None:
+            padding = self._layout.padding(padding_mask, logits)[:, None]
             experts, weights = experts.masked_fill(padding, -1), weights.masked_fill(padding, 0)
             flat = flat.masked_fill(padding, 0)
-        z = flat.logsumexp(1, keepdim=True).square() if "z" in self.coefficients else None
-        self.count(self._scores(flat, experts), z, experts, self._documents(logits, packing), flat.dtype, weights)
-        probe.count_admission(
-            experts, weights, lost_routes(experts, kept) if dropping else None, logits.shape[:2], None
+        shape = logits.shape[:2]
+        experts = report_admission(
+            ticket, experts, admitted_by_map(experts, kept, shape) if dropping else Admitted(shape)
         )
+        documents = None
+        if "instance" in self.balancer.options.loss_terms:
+            documents = self._layout.documents(logits, keywords.get("packed_seq_params"))
+        seen = experts, Scores.of(flat, self._score), documents
+        return balanced(self.balancer, ticket, probs, *seen, training=self.router.training, route_weights=weights), kept
 
     def _requests(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The router returns only what capacity kept. Its bias moves after the last backward, so this selects alike."""
@@ -108,21 +94,16 @@ class Shadow(Balancer):
             group_topk=config.moe_router_group_topk,
             scaling_factor=config.moe_router_topk_scaling_factor,
             score_function=config.moe_router_score_function,
-            expert_bias=self._router.expert_bias,
+            expert_bias=self.router.expert_bias,
             fused=config.moe_router_fusion,
         )
 
-    def _scores(self, logits: Tensor, experts: Tensor) -> Tensor:
-        function = self.config.moe_router_score_function
-        if function in ("softmax", "sigmoid"):
-            return (F.logsigmoid(logits) if function == "sigmoid" else logits).softmax(1)
-        return moe_utils.compute_routing_scores_for_aux_loss(logits, experts.shape[1], function)[1]
 
-    def _documents(self, logits: Tensor, packing: Any) -> Any:
-        if "instance" not in self.coefficients:
-            return None
-        tensor, context = self._router.tp_group, self._router.cp_group
-        runs, run = (tensor.size(), tensor.rank()) if self.config.sequence_parallel else (1, 0)
-        if has_contiguous_context(self.config):
-            return documents_of(logits, packing, context.rank() * runs + run, 1)
-        return documents_of(logits, packing, run, context.size())
+class _WatchingHost(MegatronHost):
+    """The monitor ends the steps of a balancer that only watches, and no gradient depends on the loss scale."""
+
+    def loss_scale(self, step_scale: Tensor | None) -> float:
+        return 1.0
+
+    def before_training_forward(self, balancer: Any) -> None:
+        pass

@@ -12,7 +12,7 @@ from moe_plugin.diagnostics.files import Finding
 from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.megatron.compat.versions import trainer_iteration, trainer_writers
 from moe_plugin.megatron.monitor.monitor import MegatronMonitor
-from moe_plugin.megatron.training.loop import call_after_step
+from moe_plugin.megatron.training.loop import end_of_step
 
 
 class RoutingWatch:
@@ -59,7 +59,7 @@ class RoutingWatch:
         if not (chunk.training and torch.is_grad_enabled()):
             return
         self._in_step = True
-        call_after_step(get_model_config(chunk), self._end_step)
+        end_of_step(get_model_config(chunk)).add_listener(self._end_step)
         labels = keywords.get("labels")
         if isinstance(output, Tensor) and output.requires_grad and labels is not None and output.shape == labels.shape:
             losses = output.detach()

@@ -1,126 +1,180 @@
 """Balancing inside Megatron's own schedule, with no edit to the loop that calls it."""
 
-import sys
+import functools
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moe_plugin.balancing.balancer import Balancer
+from moe_plugin.balancing.balancer import Balancer, Phase
 from moe_plugin.balancing.finite import FiniteWatch
-from moe_plugin.balancing.step import LayerReport, Step, note_equal_scopes
+from moe_plugin.balancing.host import Host
+from moe_plugin.balancing.report import LayerReport
+from moe_plugin.balancing.step import Model, Step, note_equal_scopes
 from moe_plugin.errors import ConfigError
-from moe_plugin.megatron.compat.versions import trainer_iteration
+from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.compat.patches import config_of_running_schedule
+from moe_plugin.megatron.compat.versions import option, trainer_iteration
 from moe_plugin.megatron.training.loss_log import track
 from moe_plugin.notices import warn_once
 from moe_plugin.routing.router import routers_in
 
 
-class Loop:
-    """One layer's tie to the loop that runs it. The layer runs `repeats` times in a microbatch, and counts once."""
+class MegatronHost(Host):
+    """One layer's tie to the loop that runs it."""
 
-    def __init__(self, config: TransformerConfig, repeats: int) -> None:
-        self.config, self.repeats = config, repeats
-        self.scheduled = False
+    has_own_loop = True
 
-    def scale(self, step_scale: Tensor | float | None) -> Tensor | float:
-        """The factor on this microbatch's loss. Megatron's schedule publishes it, loss scale included."""
+    def __init__(self, config: TransformerConfig, groups: TokenGroups, is_mtp_layer: bool = False) -> None:
+        self.config, self._groups, self.per_token_loss = config, groups, config.calculate_per_token_loss
+        if is_mtp_layer and option(config, "mtp_use_repeated_layer"):
+            self.calls_per_microbatch = config.mtp_num_layers or 1
+        self.attached = False  # Whoever built the model has said that Megatron's schedule runs it.
+        self._in_schedule = False
+        self._optimizer_steps = 0  # as of this layer's last forward
+
+    @property
+    def groups(self) -> TokenGroups:
+        return self._groups
+
+    def holds_bias(self, router: nn.Module) -> bool:
+        return bool(getattr(router, "frozen_expert_bias", False))
+
+    def loss_scale(self, step_scale: Tensor | None) -> Tensor | float:
+        """Megatron's schedule publishes the factor on a microbatch's loss, the loss scale included."""
         published = MoEAuxLossAutoScaler.main_loss_backward_scale
         # What is published outlives the schedule, so it does not speak for a hand-written loop with a `Step`.
-        if published is not None and (self.scheduled or step_scale is None):
-            return published / self.repeats
+        if published is not None and (self.attached or self._in_schedule or step_scale is None):
+            return published.reshape(()) / self.calls_per_microbatch
         if step_scale is not None:
             # Megatron's DDP averages over context ranks as well, unless the loop divides by tokens.
-            averaged_over = 1 if self.config.calculate_per_token_loss else self.config.context_parallel_size
-            return step_scale * averaged_over / self.repeats
+            averaged_over = 1 if self.per_token_loss else self.config.context_parallel_size
+            return step_scale * averaged_over / self.calls_per_microbatch
         warn_once(
-            "Neither Megatron's schedule nor a moe_plugin.Step drives this model: balance losses ignore gradient "
-            "accumulation, and no bias moves. Call Step.begin and Step.end around each step."
+            "Neither Megatron's schedule nor a moe_plugin.Step drives this model, so its balance losses ignore "
+            "gradient accumulation. Call Step.begin and Step.end around each step."
         )
-        return 1 / self.repeats
+        return 1 / self.calls_per_microbatch
 
-    def join(self, balancer: Balancer) -> None:
-        """Have the schedule end the step, unless a `Step` of the caller's does.
+    def before_training_forward(self, balancer: Balancer) -> None:
+        """After a bare `install`, find the schedule and have it end the step, unless a `Step` of the caller's does.
 
-        This runs in every training forward, since trainers assign `finalize_model_grads_func` after building the model.
+        That is repeated in each forward, since trainers assign `finalize_model_grads_func` after building the model.
         """
-        if torch._C._current_graph_task_id() != -1:
-            return  # A recompute, which on a GPU runs in a thread of autograd's.
-        config = _schedule_config()
-        self.scheduled, config = config is not None, config or self.config
-        if balancer.step_scale is not None:
+        balancer.require_agreement(self.groups.batch)
+        if self.attached:
             return
-        if config.fp16 and balancer.control.moves:
-            raise ConfigError(
-                "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
-                "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
-            )
-        _end_of_step(config)
+        config = config_of_running_schedule()
+        self._in_schedule = config is not None
+        if balancer.phase is not Phase.IDLE:
+            return
+        self._require_last_step_ended(balancer)
+        _require_known_skips(self.config, balancer)
+        _wrap_finalize(config or self.config)
         if (iteration := trainer_iteration()) is not None:
-            balancer.number = iteration
-        elif any(isinstance(value, tuple) for value in (*balancer.coefficients.values(), balancer.control.rate)):
+            Step({"": balancer}).go_to(iteration)
+        elif balancer.options.has_schedule:
             warn_once("Schedules count this process's steps from 0; when resuming, call Step.begin(number=...).")
 
+    def _require_last_step_ended(self, balancer: Balancer) -> None:
+        steps, options = _optimizer_steps()[0], balancer.options
+        needs_end = options.bias.moves or options.has_schedule or "online_global" in options.loss_terms
+        if needs_end and balancer.calls and steps != self._optimizer_steps:
+            raise ConfigError(
+                "An optimizer stepped, but nothing ended the MoE layers' step, so their bias and schedules would never "
+                "move; run the model in Megatron's schedule, or call Step.begin and Step.end around each step."
+            )
+        self._optimizer_steps = steps
 
-def call_after_step(config: TransformerConfig, listener: Callable[[], None]) -> None:
-    """From inside a forward: have the schedule call `listener` once it has ended the step."""
-    listeners = _end_of_step(_schedule_config() or config).listeners
-    if listener not in listeners:
-        listeners.append(listener)
+
+@functools.cache
+def _optimizer_steps() -> list[int]:
+    """Holds the number of steps that all of this process's optimizers have taken since the first call."""
+    steps = [0]
+
+    def count(*_: Any) -> None:
+        steps[0] += 1
+
+    register_optimizer_step_post_hook(count)
+    return steps
 
 
-def _end_of_step(config: TransformerConfig) -> "_EndOfStep":
-    if not isinstance(config.finalize_model_grads_func, _EndOfStep):
-        config.finalize_model_grads_func = _EndOfStep(config)
+def _require_known_skips(config: TransformerConfig, balancer: Balancer) -> None:
+    if config.fp16 and balancer.options.bias.moves:
+        raise ConfigError(
+            "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
+            "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
+        )
+
+
+def attach_to_schedule(model: Model) -> Step:
+    """Say that Megatron's schedule runs `model`. The caller, or `end_of_step`, has to end each step."""
+    step = Step(model)
+    for balancer in step.balancers.values():
+        if isinstance(balancer.host, MegatronHost):
+            balancer.host.attached = True
+    return step
+
+
+def end_of_step(config: TransformerConfig, *, attached: bool = False) -> "EndOfStep":
+    """Have the schedule end each step. Unless a caller has `attached` it to this `config`, look for the running one."""
+    known = config.finalize_model_grads_func
+    if not (attached or (isinstance(known, EndOfStep) and known.attached)):
+        config = config_of_running_schedule() or config
+    end = _wrap_finalize(config)
+    end.attached |= attached
+    return end
+
+
+def _wrap_finalize(config: TransformerConfig) -> "EndOfStep":
+    if not isinstance(config.finalize_model_grads_func, EndOfStep):
+        config.finalize_model_grads_func = EndOfStep(config)
     return config.finalize_model_grads_func
 
 
-def _schedule_config() -> TransformerConfig | None:
-    """The config of the Megatron schedule that is running this forward, if one is.
+class EndOfStep:
+    """Ends our step, and then calls Megatron's `finalize_model_grads_func`. `reports` holds the last step's."""
 
-    Only the call stack leads to it: hybrid, heterogeneous and some MTP layers are built from copies of the model's.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        in_schedule = frame.f_globals.get("__name__", "").startswith("megatron.core.pipeline_parallel.")
-        if in_schedule and isinstance(config := frame.f_locals.get("config"), TransformerConfig):
-            return config
-        frame = frame.f_back
-    return None
-
-
-class _EndOfStep:
-    """The end of our step, then Megatron's `finalize_model_grads_func`. `reports` holds the last step's."""
+    _running = False  # A wrapper of the caller's can lie between two of these, and only the outer one ends the step.
 
     def __init__(self, config: TransformerConfig) -> None:
-        self.config, self.finalize = config, config.finalize_model_grads_func
+        self.config, self.finalize, self.attached = config, config.finalize_model_grads_func, False
         self.reports: dict[str, LayerReport] = {}
-        self.listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], None]] = []
+
+    def add_listener(self, listener: Callable[[], None]) -> None:
+        """It is called after each step's gradients are final, and before the optimizer."""
+        if listener not in self._listeners:
+            self._listeners.append(listener)
 
     def __call__(self, model: list[nn.Module], *args: Any, **kwargs: Any) -> None:
-        self._end(model)  # First, since Megatron's own check of the gradients cannot name a layer.
-        if self.finalize is not None:
-            self.finalize(model, *args, **kwargs)
-        for listener in self.listeners:
+        nested, EndOfStep._running = EndOfStep._running, True
+        try:
+            if not nested:
+                self._end(model)  # First, since Megatron's own check of the gradients cannot name a layer.
+            if self.finalize is not None:
+                self.finalize(model, *args, **kwargs)
+        finally:
+            EndOfStep._running = nested
+        for listener in self._listeners:
             listener()
 
     def _end(self, model: list[nn.Module]) -> None:
-        routers: dict[str, Any] = routers_in(model)
-        if any(router.balancer.step_scale is not None for router in routers.values()):
-            return
-        microbatches = {name: router.balancer.microbatches // router.loop.repeats for name, router in routers.items()}
-        if not any(microbatches.values()):
-            return  # A wrapper of the caller's lies between two of these, and the outer one has ended the step.
-        self.reports = Step(model).end()
+        step = Step(model)
+        balancers = step.balancers
+        if not balancers or any(balancer.phase is Phase.STEP for balancer in balancers.values()):
+            return  # The caller's own `Step` ends it.
+        microbatches = {name: b.calls // b.host.calls_per_microbatch for name, b in balancers.items()}
+        self.reports = step.end()
         # This loop offers no later moment before its optimizer and its checkpoint, and waits for the device anyway.
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             watch = FiniteWatch()
-            watch.note(next(iter(routers.values())).balancer.number, self.reports)
+            watch.note(next(iter(balancers.values())).number, self.reports)
             watch.check()
-        for name, router in routers.items():
+        for name, router in routers_in(model).items():
             track(self.config, router, self.reports[name], microbatches[name])
             note_equal_scopes(router.balancer, microbatches[name])

@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
-from moe_plugin.balancing.step import LayerReport
+from moe_plugin.balancing.report import LayerReport
 from moe_plugin.megatron.adoption.translate import SCOPES
 from moe_plugin.megatron.compat.versions import TRACKER_COUNTS_MTP, track_loss
 

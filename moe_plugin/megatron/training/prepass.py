@@ -37,8 +37,7 @@ def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _any_stage_is_exact(step: Step) -> bool:
     """A stage with only dense layers has to join the prepass too. A callback may change the scope between steps."""
-    exact = any("exact_global" in balancer.coefficients for balancer in step.balancers.values())
-    return any(gathered_objects(exact, parallel_state.get_pipeline_model_parallel_group()))
+    return any(gathered_objects(step.has_exact_global, parallel_state.get_pipeline_model_parallel_group()))
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
+from megatron.core.utils import get_model_config
 from megatron.training import argument_utils, inprocess_restart, pretrain, print_rank_0
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import Callback, CallbackContext
@@ -26,6 +27,7 @@ from moe_plugin.megatron.adoption.verdict import describe
 from moe_plugin.megatron.compat.latent_attention import allow_local_latent_attention
 from moe_plugin.megatron.installation import foreign_parts
 from moe_plugin.megatron.job import SECOND_INSTALL, Job, plan_job
+from moe_plugin.megatron.training.loop import attach_to_schedule, end_of_step
 from moe_plugin_recipes.launch import forward
 from moe_plugin_recipes.launch.alarm import RoutingAlarm, monitor_folder
 from moe_plugin_recipes.launch.prepass import Prepass, needs_prepass
@@ -143,3 +145,11 @@ class _Install(Callback):
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         self.model.transformer_layer_spec, self.model.mtp_layer_spec = self.stock
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self._step = attach_to_schedule(context.model)
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        """Only now has the trainer assigned the `finalize_model_grads_func` that ours goes around."""
+        end_of_step(get_model_config(context.model[0]), attached=True)
+        self._step.go_to(context.train_state.iteration)

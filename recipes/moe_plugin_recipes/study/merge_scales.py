@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin import MoE, MoEConfig, Routes, route
-from moe_plugin.balancing.balancer import Balancer
 from moe_plugin.routing.router import Router
 
 RULES = ("olmo", "routed_unit_sum", "equal_branch_mass", "width_proportional")
@@ -143,7 +142,7 @@ def _layer(config: MoEConfig, weights: Weights, ranked: bool = False) -> MoE:
     with torch.device("meta"):
         layer = MoE(config)
         if ranked:
-            layer.router = _RankedRouter(config, Balancer(config))
+            layer.router = _RankedRouter(config)
             layer.router.weight = torch.nn.Parameter(torch.empty(weights["router.weight"].shape))
     layer.load_state_dict(weights, assign=True)
     return layer

@@ -7,13 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin.experts import Experts
-from moe_plugin.routing.scores import count_routes
-from moe_plugin_kernels import Activation
+from moe_plugin_kernels import Activation, count_slots
 
 
 def domain_counts(experts: Tensor, domains: int, num_experts: int) -> Tensor:
     """`experts [T,K]`, with equally many tokens of each domain in turn → fp64 counts `[domains,N]`."""
-    return torch.stack([count_routes(part, num_experts) for part in experts.chunk(domains)]).double()
+    return torch.stack([count_slots(part, num_experts) for part in experts.chunk(domains)]).double()
 
 
 def specialisation(counts: Tensor) -> float:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moe_plugin import MoE, MoEConfig, Routes, Step, record_routes
-from moe_plugin.balancing.step import LayerReport
-from moe_plugin.routing.scores import weigh
+from moe_plugin.balancing.report import LayerReport
+from moe_plugin.routing.scores import Scores, score_function
 from moe_plugin_recipes.study.memory import require_memory
 from moe_plugin_recipes.study.model import VOCABULARY, LanguageModel
 from moe_plugin_recipes.study.settings import Training
@@ -74,7 +74,7 @@ class Trainer:
             hook.remove()
         self._require_finite(loss)
         return loss, [
-            Observed(layer, x, weigh(layer.router.logits(x), experts, layer.config.score))
+            Observed(layer, x, Scores.of(layer.router.logits(x), score_function(layer.config.score)).routes(experts))
             for (layer, x), (experts,) in zip(inputs, selections.values(), strict=True)
         ]
 

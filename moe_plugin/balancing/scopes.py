@@ -1,0 +1,166 @@
+"""Which tokens have to use the experts evenly together: the balance batches of each scope (Table 19).
+
+Each scope also weighs this rank's tokens. The weights are chosen so that summing the loss over a sequence's shards,
+and averaging it over data replicas and microbatches, gives the mean over the balance batches. That is how DDP and
+Megatron combine gradients, so a loss has the same strength in every parallel layout.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moe_plugin.balancing.counters import StepInputs
+from moe_plugin.balancing.host import Host
+from moe_plugin.config import Scope
+from moe_plugin.groups import Group, TokenGroups, summed
+from moe_plugin_kernels import count_slots
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Each token's document, numbered alike on all ranks that share the microbatch. Some may be empty."""
+
+    index: Tensor  # [T] int64, below `count`
+    count: int
+
+    @staticmethod
+    def of_sequences(sequence: Tensor, count: int, ids: Tensor | None = None) -> "Documents":
+        """Each of `count` sequences is a document, or has one for each of its distinct `ids [count, length]`.
+
+        `sequence` gives each token's sequence, in the shape and order in which the tokens are laid out.
+        """
+        if ids is None:
+            return Documents(sequence.flatten(), count)
+        # A document's number is its first place among the sorted ids. Most numbers go unused, but nothing waits.
+        ids, length = ids.long().contiguous(), ids.shape[1]
+        return Documents((sequence * length + torch.searchsorted(ids.sort(1).values, ids)).flatten(), count * length)
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """What a router made of this rank's tokens in one call. The sums leave padding out."""
+
+    experts: Tensor  # [T,K] int64; -1 at padding
+    weights: Tensor  # [T,K], in the dtype of the router's arithmetic
+    requested: Tensor  # [N] int64: the histogram of `experts`
+    non_finite: Tensor  # [] int64: tokens with an infinite or NaN logit
+    score_sums: Tensor  # [N] fp64
+    z_sum: Tensor  # [] fp64: the sum of the squared log-sum-exps of the logits
+    tokens: Tensor  # [] fp64
+    documents: Documents | None  # given if the instance scope is on
+    # These two are `[T,N]`, and are computed only if something asks for them.
+    scores: Callable[[], Tensor]  # each row sums to one
+    selection_scores: Callable[[], Tensor]  # what the bias is added to
+
+
+@dataclass(frozen=True)
+class BalanceBatches:
+    """The balance batches that this rank's tokens belong to: one for all of them, or B documents."""
+
+    requested: Tensor  # [N] or [B,N], over all ranks that hold the batch
+    score_sums: Tensor | None  # likewise, if they were asked for
+    token_weights: Tensor | float  # [], or [T,1] with zeros at padding
+    token_batch: Tensor | None = None  # [T], if there are B batches
+
+
+_Sums = tuple[Tensor, Tensor | None]  # requested routes, and scores if they were asked for
+
+
+class Scopes:
+    """Forms one microbatch's balance batches. Scopes that pool over the same ranks share one all-reduce.
+
+    Args:
+        pool_scores: also sum the scores over each batch. They travel in the same all-reduce as the counts.
+        prepass: whether the step had a routing prepass, or None to let the device decide, as in a CUDA graph.
+    """
+
+    def __init__(
+        self, microbatch: Microbatch, host: Host, step: StepInputs, pool_scores: bool, prepass: bool | None
+    ) -> None:
+        self.microbatch, self.groups = microbatch, host.groups
+        self._per_token, self._step, self._pool_scores, self._prepass = host.per_token_loss, step, pool_scores, prepass
+
+    def batches(self, scope: Scope) -> BalanceBatches:
+        microbatch, replicas = self.microbatch, self.groups.replicas
+        if scope == "local":
+            return BalanceBatches(microbatch.requested, microbatch.score_sums, self.local_weights)
+        if scope == "instance":
+            return self._documents()
+        if scope == "microbatch":
+            requested, scores = self._over_shards
+            if microbatch.documents:
+                requested, scores = requested.sum(0), None if scores is None else scores.sum(0)
+            return BalanceBatches(requested, scores, self._weights(requested.sum(), 1))
+        if scope == "exact_global" and self._prepass is not False:
+            return self._whole_step()
+        # In a step of one microbatch, exact_global is the same as synchronized.
+        requested, scores = self.over_all_ranks
+        weights = self._weights(requested.sum(), replicas)
+        if scope == "online_global":
+            requested = requested + self._step.requested_so_far
+        return BalanceBatches(requested, scores, weights)
+
+    @cached_property
+    def local_weights(self) -> Tensor | float:
+        """Token weights of a mean over this rank's own tokens."""
+        return self._weights(self.microbatch.requested.sum(), 1 / self.groups.shards)
+
+    @cached_property
+    def over_all_ranks(self) -> _Sums:
+        return self._summed(self.microbatch.requested, self.microbatch.score_sums, self.groups.batch)
+
+    @cached_property
+    def _over_shards(self) -> _Sums:
+        """Over the ranks that share this microbatch's sequences: by document if there are documents."""
+        microbatch, documents = self.microbatch, self.microbatch.documents
+        requested, scores = microbatch.requested, microbatch.score_sums
+        if documents:
+            experts, size = microbatch.experts, len(requested)
+            bins = torch.where(experts < 0, -1, documents.index[:, None] * size + experts)
+            requested = count_slots(bins, documents.count * size).view(-1, size)
+            if self._pool_scores:
+                valid = microbatch.scores().where(experts[:, :1] >= 0, 0)
+                scores = valid.new_zeros(requested.shape).index_add_(0, documents.index, valid)
+        return self._summed(requested, scores, self.groups.sequence)
+
+    def _summed(self, requested: Tensor, scores: Tensor, group: Group) -> _Sums:
+        if not self._pool_scores:
+            return summed(requested, group), None
+        both = summed(torch.stack([requested.double(), scores.double()]), group)
+        return both[0].long(), both[1]
+
+    def _documents(self) -> BalanceBatches:
+        microbatch, (requested, scores) = self.microbatch, self._over_shards
+        assert microbatch.documents is not None
+        routes, index = requested.sum(1, keepdim=True), microbatch.documents.index
+        valid = (microbatch.experts[:, :1] >= 0).to(microbatch.weights.dtype)
+        return BalanceBatches(requested, scores, valid * self._weights(routes[index] * (routes > 0).sum(), 1), index)
+
+    def _whole_step(self) -> BalanceBatches:
+        step = self._step
+        requested, scores, forwards = step.prepass_requested.long(), step.prepass_score_sums, step.prepass_forwards
+        if self._prepass is None:
+            own_requested, own_scores = self.over_all_ranks
+            requested = requested.where(forwards > 0, own_requested)
+            scores = scores if own_scores is None else scores.where(forwards > 0, own_scores)
+        parts = self.groups.replicas * forwards.long().clamp(min=1)
+        return BalanceBatches(requested, scores, self._weights(requested.sum(), parts))
+
+    def _weights(self, routes: Tensor, averaged_over: float | Tensor) -> Tensor | float:
+        """1/tokens for a balance batch of `routes`, times the number of parts that the loop will average it over."""
+        if self._per_token:
+            return 1.0
+        top_k, dtype = self.microbatch.experts.shape[1], self.microbatch.weights.dtype
+        return (averaged_over * top_k) / routes.clamp(min=1).to(dtype)
+
+
+def narrowest_equal(scope: Scope, groups: TokenGroups, microbatches: int) -> Scope:
+    """The narrowest scope that gives the same loss as `scope` in this layout."""
+    if scope in ("online_global", "exact_global") and microbatches == 1:
+        scope = "synchronized"
+    if scope == "synchronized" and groups.replicas == 1:
+        scope = "microbatch"
+    return "local" if scope == "microbatch" and groups.shards == 1 else scope
