@@ -9,7 +9,9 @@ from moe_plugin.config.presets import preset
 from moe_plugin.errors import ConfigError
 
 if TYPE_CHECKING:
+    from moe_plugin.balancing.bias import BiasController
     from moe_plugin.balancing.losses import balance_loss
+    from moe_plugin.balancing.report import LayerReport
     from moe_plugin.balancing.step import Step
     from moe_plugin.dispatch.capacity import rank_keep
     from moe_plugin.layer import MoE
@@ -20,8 +22,10 @@ __all__ = [
     "Balance",
     "BalanceLoss",
     "Bias",
+    "BiasController",
     "Capacity",
     "ConfigError",
+    "LayerReport",
     "MoE",
     "MoEConfig",
     "Routes",
@@ -37,6 +41,8 @@ __all__ = [
 
 # Imported on first use, so that reading a recipe does not wait for PyTorch.
 _MODULES = {
+    "BiasController": "balancing.bias",
+    "LayerReport": "balancing.report",
     "MoE": "layer",
     "Routes": "routing.scores",
     "Step": "balancing.step",

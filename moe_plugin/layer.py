@@ -9,11 +9,16 @@ from torch import Tensor, nn
 from moe_plugin.balancing.scopes import Documents
 from moe_plugin.compat import data_parallel_wrapper
 from moe_plugin.config import MoEConfig
+from moe_plugin.config.fields import FROZEN_CLASSES
+from moe_plugin.config.merge import Scales
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
 from moe_plugin.experts import Experts, SharedExpert
 from moe_plugin.groups import group_rank, group_size
 from moe_plugin.routing.router import INIT_STD, Router
+
+# A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
+torch.serialization.add_safe_globals([*FROZEN_CLASSES, (Scales, "moe_plugin.merge.Scales")])  # Its former path.
 
 
 class MoE(nn.Module):

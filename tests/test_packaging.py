@@ -40,8 +40,8 @@ def test_the_manual_has_every_recipe_key():
 
 # A name may be added here, and never removed.
 PROMISED = {
-    "moe_plugin": "Balance BalanceLoss Bias Capacity ConfigError MoE MoEConfig Routes Scales Step balance_loss preset "
-    "rank_keep record_routes replay_routes route",
+    "moe_plugin": "Balance BalanceLoss Bias BiasController Capacity ConfigError LayerReport MoE MoEConfig Routes "
+    "Scales Step balance_loss preset rank_keep record_routes replay_routes route",
     "moe_plugin.diagnostics": "Monitor read_routing",
     "moe_plugin.dispatch": "DispatchSetup Dispatcher KeptRoutes Transfer Work",
     "moe_plugin.lightning": "ExpertBiasUpdate GPTModule LoadBalancing MegatronStrategy RoutingMonitor WindowLoader",

@@ -57,7 +57,6 @@ class Balancer(SelectionBias):
         self._phase, self._calls, self._had_prepass = Phase.IDLE, 0, False
         self._microbatches: int | None = None  # as `Step.begin` was told
         self._prepass_sums: list[Tensor] = []
-        self._latest_call: Call | None = None
 
     @property
     def phase(self) -> Phase:
@@ -111,7 +110,7 @@ class Balancer(SelectionBias):
         """In each forward of `router`, which has a `weight`. A recompute gets the call that it repeats."""
         if may_train and not checkpoints.recomputing:
             self.host.before_training_forward(self)
-        call = self._latest_call = checkpoints.call_for(self, router.training)  # Held until its graph holds it.
+        call = checkpoints.call_for(self, router.training)
         call.weight = router.weight if router.weight.requires_grad else None
         call.holds_bias, bias = self.host.holds_bias(router), self.options.bias
         if may_train and call.training and call.weight is None and self._moves_bias and not bias.with_frozen_router:
@@ -307,7 +306,7 @@ class Balancer(SelectionBias):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model is neither watched nor inside a step."""
-        return super().__getstate__() | {"observer": None, "_on_device": None, "_latest_call": None}
+        return super().__getstate__() | {"observer": None, "_on_device": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

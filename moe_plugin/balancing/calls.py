@@ -54,7 +54,10 @@ class Call:
         return self.weights.clone()
 
     def ticket(self) -> Tensor:
-        return torch.tensor([self._number], dtype=torch.float64, device="cpu")
+        """The call lives at least as long as the tensor's memory, which the router saves for backward."""
+        ticket = torch.tensor([self._number], dtype=torch.float64, device="cpu")
+        vars(ticket.untyped_storage())["call"] = self
+        return ticket
 
     @classmethod
     def of(cls, ticket: Tensor) -> "Call | None":

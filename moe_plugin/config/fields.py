@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from moe_plugin.errors import ConfigError
 
 T = TypeVar("T")
+FROZEN_CLASSES: list[type] = []
 
 _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
 
@@ -52,6 +53,26 @@ class Options:
         value = getattr(self, name)
         bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
         self.require(name, value is None or least <= value <= most, f"is out of range; it must be {bounds}.")
+
+
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def frozen(cls: type[T]) -> type[T]:
+    """`dataclass(frozen=True)` for options that may be among a Lightning module's hyperparameters.
+
+    Assigning a field its own value is allowed, since Lightning does that when it logs them.
+    """
+    cls = dataclasses.dataclass(frozen=True)(cls)
+    refuse = cls.__setattr__
+
+    def assign(self: Any, name: str, value: Any) -> None:
+        if not hasattr(self, name) or getattr(self, name) != value:
+            refuse(self, name, value)
+
+    cls.__setattr__ = assign  # type: ignore[method-assign]
+    # Unpickling goes through the checks, and gives fields that an older release lacked their defaults.
+    cls.__setstate__ = lambda self, state: cls.__init__(self, **state)  # type: ignore[attr-defined]
+    FROZEN_CLASSES.append(cls)
+    return cls
 
 
 def build(cls: type[T], values: Mapping[Any, Any], path: str = "") -> T:

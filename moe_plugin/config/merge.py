@@ -1,12 +1,11 @@
 """The merge rules of Table 37: y = Σ routed·pᵢ·fᵢ(x) + shared·g(x) (Eq. 80)."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from moe_plugin.config.fields import Options
+from moe_plugin.config.fields import Options, frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Scales(Options):
     """The gain of the routed mixture and of the shared expert."""
 

@@ -4,11 +4,11 @@ Shape legend for the whole package: T tokens, H model width, N experts, K expert
 E experts on this rank, S rows that this rank's experts receive, J routes a row.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from moe_plugin import registry
-from moe_plugin.config.fields import Options
+from moe_plugin.config.fields import Options, frozen
 from moe_plugin.config.merge import Scales
 from moe_plugin.config.schedules import Schedule, check_schedule, ever_positive
 from moe_plugin.errors import ConfigError
@@ -22,7 +22,7 @@ MAX_WIDTH = 2**18
 MAX_ROUTES = 2**31 - 1  # Routes are numbered in int32.
 
 
-@dataclass(frozen=True)
+@frozen
 class BalanceLoss(Options):
     """A load-balancing loss. Its `scope` says which tokens have to use the experts evenly together."""
 
@@ -33,7 +33,7 @@ class BalanceLoss(Options):
         check_schedule(self, "coeff")
 
 
-@dataclass(frozen=True)
+@frozen
 class Balance(BalanceLoss):
     """The main load-balancing loss, and any further ones. `loss` names the function that all of them apply."""
 
@@ -52,7 +52,7 @@ class Balance(BalanceLoss):
         return tuple(loss for loss in (self, *self.extra) if ever_positive(loss.coeff))
 
 
-@dataclass(frozen=True)
+@frozen
 class Bias(Options):
     """The bias that is added to the scores when experts are selected, and the controller that moves it each step.
 
@@ -78,7 +78,7 @@ class Bias(Options):
         return ever_positive(self.rate) and not self.frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Capacity(Options):
     """Which requested routes are kept (Section 10.3). `max_tokens` bounds one rank's tokens in one forward."""
 
@@ -93,7 +93,7 @@ class Capacity(Options):
         self.require_range("max_tokens", 1, MAX_ROUTES)
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelChoice(Options):
     """A candidate's name for each matrix product of the routed experts. `auto` leaves it to `experts`."""
 
@@ -109,7 +109,7 @@ class KernelChoice(Options):
         return {product: name for product, name in vars(self).items() if name != "auto"}
 
 
-@dataclass(frozen=True)
+@frozen
 class MoEConfig(Options):
     """One MoE layer. `merge`, `balance`, `bias` and `capacity` also accept plain mappings."""
 

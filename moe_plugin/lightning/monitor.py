@@ -63,7 +63,7 @@ class RoutingMonitor(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._monitor.state_dict() | {_STEPS: self._step + self._stepped} if self._monitor else {}
+        return (self._monitor.state_dict() if self._monitor else {}) | {_STEPS: self._step + self._stepped}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -101,7 +101,7 @@ class Balanced(torch.autograd.Function):
 
 
 def _keep_call(ctx: Any, ticket: Tensor) -> None:
-    """The call has to live as long as its graph. A compiled graph counts as a checkpoint, and so holds it already."""
+    """A hook that offloads saved tensors may replace the ticket by a copy. A compiled graph holds the call itself."""
     if not torch.compiler.is_compiling():
         ctx.call = Call.of(ticket)
 
