@@ -14,11 +14,11 @@ from moe_plugin.diagnostics.alarm import Alarm
 from moe_plugin.diagnostics.counters import reduced_shapes, total_size, views
 from moe_plugin.diagnostics.files import Layer, RoutingWriter, read_routing
 from moe_plugin.diagnostics.interval import Interval, build_interval
-from moe_plugin.diagnostics.ledger import Ledger
 from moe_plugin.diagnostics.names import OUTER_TERMS
+from moe_plugin.diagnostics.observer import LayerObserver
 from moe_plugin.diagnostics.options import Monitoring
-from moe_plugin.diagnostics.probe import Probe
-from moe_plugin.diagnostics.site import Site, moe_site
+from moe_plugin.diagnostics.queue import UpdateQueue
+from moe_plugin.diagnostics.watched import WatchedLayer, watched_moe
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.layer import MoE
@@ -39,8 +39,8 @@ class Monitor:
 
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         self.folder, self.options = folder, build(Monitoring, options)
-        self._probes: dict[str, Probe] = {}
-        self._ledger = Ledger()
+        self._observers: dict[str, LayerObserver] = {}
+        self._queue = UpdateQueue()
         self._models: list[nn.Module] = []
         self._layers: tuple[Layer, ...] = ()  # of all ranks, once open
         self._holders: dict[str, list[int]] = {}
@@ -55,18 +55,18 @@ class Monitor:
         root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
         self._models.append(root)
         for path, module in root.named_modules():
-            if site := self._site(path or "moe", module):
-                if site.layer.name in self._probes:
-                    raise ConfigError(f"Two layers are named {site.layer.name!r}; attach their models as one list.")
-                probe = self._probes[site.layer.name] = Probe(site, self._ledger)
-                probe.stopwatch.armed = True
+            if watched := self._watched(path or "moe", module):
+                if watched.layer.name in self._observers:
+                    raise ConfigError(f"Two layers are named {watched.layer.name!r}; attach their models as one list.")
+                observer = self._observers[watched.layer.name] = LayerObserver(watched, self._queue)
+                observer.stopwatch.armed = True
 
-    def _site(self, path: str, module: nn.Module) -> Site | None:
-        return moe_site(path, module) if isinstance(module, MoE) else None
+    def _watched(self, path: str, module: nn.Module) -> WatchedLayer | None:
+        return watched_moe(path, module) if isinstance(module, MoE) else None
 
     def open(self, step: int = 0) -> None:
         """Start after `step` finished steps, and forget what the files hold beyond. The first `end_step` does this."""
-        by_rank = _everyone([probe.layer for probe in self._probes.values()])
+        by_rank = _everyone([observer.layer for observer in self._observers.values()])
         layers = {layer.name: layer for held in by_rank for layer in held}
         if not layers:
             raise ConfigError("The model holds no MoE layer to monitor; add one, or remove the monitor.")
@@ -84,18 +84,18 @@ class Monitor:
 
     def _begin_interval(self) -> None:
         self._logged = self._step
-        for probe in self._probes.values():
-            probe.begin_interval(self._step)
+        for observer in self._observers.values():
+            observer.begin_interval(self._step)
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. With this in a checkpoint, the metrics that compare steps lose none at a resume."""
-        mine = {name: p.history() for name, p in self._probes.items() if self._holders.get(name, [0])[0] == _rank()}
+        mine = {name: p.history() for name, p in self._observers.items() if self._holders.get(name, [0])[0] == _rank()}
         return {name: history for held in _everyone(mine) for name, history in held.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after `attach`, once the model has loaded its checkpoint."""
-        for name in state.keys() & self._probes.keys():
-            self._probes[name].recall(state[name])
+        for name in state.keys() & self._observers.keys():
+            self._observers[name].recall(state[name])
 
     def _resume(self, layers: tuple[Layer, ...], step: int) -> Alarm | ConfigError:
         """An error is returned, so that every rank can raise it."""
@@ -128,8 +128,8 @@ class Monitor:
             self.add_loss(loss)
         self._step, every = step, self.options.every
         interval = self.flush() if step // every > self._logged // every else None  # A loop's count may skip.
-        for probe in self._probes.values():
-            probe.stopwatch.armed = (step + 1) % every == 0
+        for observer in self._observers.values():
+            observer.stopwatch.armed = (step + 1) % every == 0
         return interval
 
     def flush(self) -> Interval | None:
@@ -153,10 +153,10 @@ class Monitor:
 
     def detach(self) -> None:
         """Leave the model without recording. One rank can do this alone, as after an error."""
-        for probe in self._probes.values():
-            probe.close()
-        self._probes, self._models, self._layers, self._losses, self._step = {}, [], (), None, self._logged
-        self._ledger = Ledger()
+        for observer in self._observers.values():
+            observer.close()
+        self._observers, self._models, self._layers, self._losses, self._step = {}, [], (), None, self._logged
+        self._queue = UpdateQueue()
 
     @property
     def _device(self) -> torch.device:
@@ -175,13 +175,13 @@ class Monitor:
         if self._losses is not None:
             losses.copy_(self._losses.flatten())
             self._losses.zero_()
-        self._ledger.settle()
+        self._queue.flush()
         for layer, part, shape in zip(layers, parts, shapes, strict=True):
-            if probe := self._probes.get(layer.name):
+            if observer := self._observers.get(layer.name):
                 holders = self._holders[layer.name]
                 holder = holders.index(_rank())
-                probe.drain(part, views(part, shape), holder, leads=holder == turn % len(holders))
-        self._ledger.clear()
+                observer.drain(part, views(part, shape), holder, leads=holder == turn % len(holders))
+        self._queue.clear()
         if dist.is_initialized() and dist.get_world_size() > 1:
             dist.all_reduce(flat)
         totals, *arrays = (part.numpy() for part in flat.cpu().split(sizes))

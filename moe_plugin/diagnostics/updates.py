@@ -1,12 +1,12 @@
-"""Adds E entries of a `Ledger` to its counters. `rows [E]` are their layers; the other tensors are copies."""
+"""Adds E queued entries to the counters. `rows [E]` are their layers. The other tensors are copies, free to change."""
 
 import torch
 from torch import Tensor
 
 from moe_plugin.balancing.losses import relative_load
 from moe_plugin.diagnostics.batch import alignment, concentration, decisiveness
-from moe_plugin.diagnostics.ledger import Table
 from moe_plugin.diagnostics.names import POSITION_BINS
+from moe_plugin.diagnostics.queue import Table
 
 
 def add_requests(

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin import ConfigError, MoE, MoEConfig, Step
-from moe_plugin.diagnostics import Monitor, ledger, read_routing
+from moe_plugin.diagnostics import Monitor, queue, read_routing
 from moe_plugin.diagnostics.batch import batch_metrics
 from moe_plugin.diagnostics.names import TERMS
 from tests import oracle
@@ -86,7 +86,7 @@ def test_every_metric_equals_the_raw_routes(tmp_path, monkeypatch, scope, reentr
         run = lambda x: moe(x, **masks)  # noqa: E731
         return run(x) if reentrant is None else checkpoint(run, x, use_reentrant=reentrant)
 
-    monkeypatch.setattr(ledger, "WAITING_BYTES", 60_000)  # The queues also settle within an interval.
+    monkeypatch.setattr(queue, "WAITING_BYTES", 60_000)  # The queues also settle within an interval.
     moe, monitor = layer(scope), Monitor(tmp_path, every=3)
     monitor.attach(moe)
     run, biases = train(moe, monitor, call=call)

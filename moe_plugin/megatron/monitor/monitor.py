@@ -13,7 +13,7 @@ from moe_plugin.balancing.step import Step
 from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.names import POSITION_BINS
-from moe_plugin.diagnostics.site import Site, capacity_of, describe, widths_of
+from moe_plugin.diagnostics.watched import WatchedLayer, capacity_of, describe, widths_of
 from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.megatron.modules.tokens import TokenLayout
 from moe_plugin.megatron.monitor.mtp import PredictionLoss, predicts_further_tokens
@@ -27,9 +27,9 @@ class MegatronMonitor(Monitor):
         self._predictions: list[PredictionLoss] = []
 
     @override
-    def _site(self, path: str, module: Any) -> Site | None:
+    def _watched(self, path: str, module: Any) -> WatchedLayer | None:
         if not isinstance(module, MoELayer):
-            return super()._site(path, module)
+            return super()._watched(path, module)
         router, config, ours = module.router, module.config, isinstance(module.router, PluginRouter)
         name = self._name(path, router)
         options = router.options if ours else stock_options(config)
@@ -42,14 +42,14 @@ class MegatronMonitor(Monitor):
         layer = describe(name, options, balancer, module.ep_group, **capacity)
         places, width_group = functools.partial(_places, router), module.token_dispatcher.tp_group
         shared = module.shared_experts
-        return Site(layer, module, shared, balancer, widths_of(options), places, module.ep_group, width_group)
+        return WatchedLayer(layer, module, shared, balancer, widths_of(options), places, module.ep_group, width_group)
 
     def _name(self, path: str, router: Any) -> str:
         """Layer numbers, unlike paths, are the same at any pipeline layout."""
         if router.layer_number is None:
             return path
         name = f"{'mtp' if 'mtp' in path.split('.') else 'layers'}.{router.layer_number - 1}"
-        return path if name in self._probes else name
+        return path if name in self._observers else name
 
     @override
     def attach(self, model: Any) -> None:

@@ -1,6 +1,6 @@
-"""The counters of all of a rank's layers, and the tensors that wait to be added to them.
+"""The monitor's counters for all of a rank's layers, and the tensors that wait to be added to them.
 
-One layer's microbatch is too little work for the dozens of launches that its metrics take. So a probe only hands over
+The metrics take dozens of kernel launches, which is too many for one layer's microbatch. So an observer only queues
 tensors that the layer has already made, and the arithmetic runs later, once for many layers and microbatches.
 """
 
@@ -31,21 +31,21 @@ class Table:
 
 
 @dataclass
-class _Queue:
+class _Batch:
     entries: list[tuple[Tensor, ...]] = field(default_factory=list)
     size: int = 0
 
 
-class Ledger:
+class UpdateQueue:
     def __init__(self) -> None:
         self._layers = 0
         self._tables: dict[tuple[int, torch.device], Table] = {}
-        self._queues: dict[tuple[Any, ...], _Queue] = {}
+        self._batches: dict[tuple[Any, ...], _Batch] = {}
         self._size = 0
 
     def add_layer(self) -> int:
         """Returns its row. Whatever was counted before is forgotten."""
-        self._layers, self._tables, self._queues, self._size = self._layers + 1, {}, {}, 0
+        self._layers, self._tables, self._batches, self._size = self._layers + 1, {}, {}, 0
         return self._layers - 1
 
     def table(self, num_experts: int, device: torch.device) -> Table:
@@ -60,28 +60,28 @@ class Ledger:
             self._apply(update, table, [(table.rows[row], *tensors)], settings)
             return
         key = (update, table, tuple(settings.items()), *(tensor.shape for tensor in tensors))
-        queue = self._queues.get(key) or self._queues.setdefault(key, _Queue())
+        batch = self._batches.get(key) or self._batches.setdefault(key, _Batch())
         size = sum(tensor.nbytes + _BYTES_A_TENSOR for tensor in tensors)
-        queue.entries.append((table.rows[row], *tensors))
-        queue.size += size
+        batch.entries.append((table.rows[row], *tensors))
+        batch.size += size
         self._size += size
         while self._size > WAITING_BYTES:
-            self._settle(max(self._queues, key=lambda key: self._queues[key].size))
+            self._flush(max(self._batches, key=lambda key: self._batches[key].size))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Bring every table up to date."""
-        for key in list(self._queues):
-            self._settle(key)
+        for key in list(self._batches):
+            self._flush(key)
 
     def clear(self) -> None:
         for table in self._tables.values():
             table.flat.zero_()
             table.extremes.fill_(-torch.inf)
 
-    def _settle(self, key: tuple[Any, ...]) -> None:
-        (update, table, settings), queue = key[:3], self._queues.pop(key)
-        self._size -= queue.size
-        self._apply(update, table, queue.entries, dict(settings))
+    def _flush(self, key: tuple[Any, ...]) -> None:
+        (update, table, settings), batch = key[:3], self._batches.pop(key)
+        self._size -= batch.size
+        self._apply(update, table, batch.entries, dict(settings))
 
     @staticmethod
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Where a watched layer lives: what a probe must know of it, whichever host built it."""
+"""What the monitor has to know of a layer, whichever host built it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,18 +17,18 @@ from moe_plugin.layer import MoE
 
 
 @dataclass(frozen=True)
-class Site:
+class WatchedLayer:
     layer: Layer
     module: nn.Module  # has a `router` and `experts`
     shared: nn.Module | None
     balancer: Balancer
-    widths: tuple[float, float]  # Eq. 85 is widths[0] · Σr² + widths[1]
+    widths: tuple[float, float]  # The output's variance over a dense MLP's is widths[0] · Σ weight² + widths[1].
     places: Callable[[torch.Size], Tensor]  # the tokens' shape → each one's position bin [T], on the device
     expert_group: Group
     width_group: Group = None
 
 
-def moe_site(name: str, moe: MoE) -> Site:
+def watched_moe(name: str, moe: MoE) -> WatchedLayer:
     balancer = moe.router.balancer
 
     def places(shape: torch.Size) -> Tensor:
@@ -36,7 +36,7 @@ def moe_site(name: str, moe: MoE) -> Site:
         return (positions * POSITION_BINS // max(shape[-1], 1)).expand(shape).flatten()
 
     layer = describe(name, moe.config, balancer, moe.expert_group, **capacity_of(moe.transport))
-    return Site(layer, moe, moe.shared, balancer, widths_of(moe.config), places, moe.expert_group)
+    return WatchedLayer(layer, moe, moe.shared, balancer, widths_of(moe.config), places, moe.expert_group)
 
 
 def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:

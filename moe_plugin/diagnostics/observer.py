@@ -1,4 +1,4 @@
-"""Enters one layer's routes on one rank into the ledger. They count in backward, and nothing waits for the device."""
+"""Queues one layer's routes on this rank for the monitor. It runs in backward, and never waits for the device."""
 
 import functools
 import random
@@ -14,26 +14,28 @@ from moe_plugin.balancing.report import LayerReport
 from moe_plugin.balancing.scopes import Microbatch, Scopes, narrowest_equal
 from moe_plugin.config import Scope
 from moe_plugin.diagnostics import updates
-from moe_plugin.diagnostics.ledger import Ledger, Table
 from moe_plugin.diagnostics.names import TERMS
-from moe_plugin.diagnostics.site import Site
+from moe_plugin.diagnostics.queue import Table, UpdateQueue
 from moe_plugin.diagnostics.stopwatch import Stopwatch
+from moe_plugin.diagnostics.watched import WatchedLayer
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered, group_rank, summed
 from moe_plugin_kernels import count_slots
 
 
-class Probe:
-    """The `Observer` of a site's balancer."""
+class LayerObserver:
+    """Attaches itself to a watched layer's balancer as its `Observer`."""
 
-    def __init__(self, site: Site, ledger: Ledger) -> None:
-        self.site, self.layer, self.balancer = site, site.layer, site.balancer
+    def __init__(self, watched: WatchedLayer, queue: UpdateQueue) -> None:
+        self.watched, self.layer, self.balancer = watched, watched.layer, watched.balancer
         if self.balancer.observer is not None:
             raise ConfigError(f"Layer {self.layer.name!r} already has a monitor; close that one, or use it alone.")
         self.balancer.observer = self
-        self.stopwatch = Stopwatch(site.module, site.shared, lambda: site.module.training and not self._in_prepass)
-        self._ledger, self._row = ledger, ledger.add_layer()
-        self._places = functools.lru_cache(8)(site.places)
+        self.stopwatch = Stopwatch(
+            watched.module, watched.shared, lambda: watched.module.training and not self._in_prepass
+        )
+        self._queue, self._row = queue, queue.add_layer()
+        self._places = functools.lru_cache(8)(watched.places)
         self._random = random.Random(self.layer.name)
         self._known: Table | None = None
         self._dispatched = 0
@@ -49,7 +51,7 @@ class Probe:
 
     def _table(self) -> Table:
         bias = self.balancer.bias
-        table = self._ledger.table(self.layer.num_experts, bias.device)
+        table = self._queue.table(self.layer.num_experts, bias.device)
         if table is not self._known:  # Only now is the model on its device, with its checkpoint loaded.
             balancer.require_warm_up(bias)
             self._known, self._first_bias = table, bias.clone()
@@ -58,7 +60,7 @@ class Probe:
         return table
 
     def _post(self, update: Callable[..., None], *tensors: Tensor, **settings: Hashable) -> None:
-        self._ledger.post(update, self._table(), self._row, *tensors, **settings)
+        self._queue.post(update, self._table(), self._row, *tensors, **settings)
 
     def begin_interval(self, step: int) -> None:
         self._random.seed(f"{self.layer.name} {step}")  # So that a resumed run samples what it would have.
@@ -92,7 +94,7 @@ class Probe:
     def _count_admission(self, microbatch: Microbatch, admitted: Admitted) -> None:
         experts, lost, captured = microbatch.experts, admitted.lost, balancer.capturing(microbatch.experts)
         # A graph must not hold on to an entry of the cache, which may be freed.
-        places = (self.site.places if captured else self._places)(torch.Size(admitted.shape))
+        places = (self.watched.places if captured else self._places)(torch.Size(admitted.shape))
         self._post(updates.add_places, places, experts)
         if lost is not None:
             self._post(updates.add_drops, places, experts, microbatch.weights.detach(), lost)
@@ -100,7 +102,9 @@ class Probe:
         if requested is None or kept is None:  # The host's own dispatcher does not show them.
             own = microbatch.requested
             both = torch.stack([own, own if lost is None else count_slots(experts.masked_fill(lost, -1), len(own))])
-            requested, kept = gathered(summed(both, self.site.width_group)[None], self.site.expert_group).unbind(1)
+            requested, kept = gathered(summed(both, self.watched.width_group)[None], self.watched.expert_group).unbind(
+                1
+            )
         self._post(updates.add_dispatches, requested, kept, capacity=self.layer.rows)
         self._dispatched += 1
         if captured:  # Its replays leave the interval's last dispatch here.
@@ -125,19 +129,25 @@ class Probe:
 
     @torch.no_grad()
     def drain(self, part: Tensor, into: dict[str, Tensor], holder: int, leads: bool) -> None:
-        """Copy the settled interval to a zeroed `part`, whose `reduced_shapes` are `into`. One holder `leads`."""
-        table, site, bias = self._table(), self.site, self.balancer.bias.clone()
+        """Copy the interval's counters to `part`, this layer's zeroed share of the buffer that all ranks will sum.
+
+        Args:
+            into: named views of `part`.
+            holder: this rank's number among those that hold the layer.
+            leads: whether this rank writes the values that are the same on all of them.
+        """
+        table, watched, bias = self._table(), self.watched, self.balancer.bias.clone()
         part[: table.flat.shape[1]] = table.flat[self._row]
-        source = group_rank(site.expert_group)
+        source = group_rank(watched.expert_group)
         torch.sum(into["requested"].view(self.layer.ranks, -1), 1, out=into["traffic"][source])
         torch.sum(into["dropped"], 0, out=into["dropped_by_source"][source])
         into["extremes"][holder] = table.extremes[self._row]
         if times := self.stopwatch.read():
-            first = 0 if site.expert_group is None else dist.get_global_rank(site.expert_group, 0)
-            into["times"][holder] = torch.tensor([1 + (holder if site.expert_group is None else first), *times])
+            first = 0 if watched.expert_group is None else dist.get_global_rank(watched.expert_group, 0)
+            into["times"][holder] = torch.tensor([1 + (holder if watched.expert_group is None else first), *times])
         if leads:
             into["bias"].copy_(torch.stack([self._first_bias, bias]))
-            into["widths"].copy_(torch.tensor(site.widths, dtype=torch.float64))
+            into["widths"].copy_(torch.tensor(watched.widths, dtype=torch.float64))
             if len(into["sample"]):
                 into["sample"].copy_(self._captured_sample if self._sample is None else torch.stack(self._sample))
         self._captured_sample.zero_()
