@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ torch.set_num_threads(1)
 # NVIDIA's containers turn TF32 on, whose 11 bits cannot meet the fp32 tolerances. The variable is for child processes.
 os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"
 torch.backends.cuda.matmul.allow_tf32 = False
+# The user's own tuned kernels would change what `auto` takes.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent / ".test_cache")
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,10 @@
 """The real command, on a GPU if there is one."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from integration import ranks
 from moe_plugin_recipes.bench.plan import Shape
 from moe_plugin_recipes.bench.problem import make_problem
 from moe_plugin_recipes.bench.step import disagreement
@@ -14,15 +12,7 @@ from moe_plugin_recipes.cli import main
 
 T, H, K = 64, 128, 2
 SMALL = ["--shape", f"{H},64,64,8,{K}", "--tokens", str(T), "--routing", "skewed", "--samples", "1", "--json"]
-
-
-@pytest.fixture(autouse=True)
-def keep_logging_and_fork(monkeypatch):
-    """On a CPU, workers fork from a server with Megatron imported. `test_workers` spawns, as the command does."""
-    monkeypatch.setattr(
-        "moe_plugin_recipes.bench.workers.multiprocessing", SimpleNamespace(get_context=lambda _: ranks._CONTEXT)
-    )
-    monkeypatch.setattr("moe_plugin_recipes.cli._configure_output", lambda: None)
+pytestmark = pytest.mark.usefixtures("quick_workers")
 
 
 def bench(capfd, *options, common=SMALL):
@@ -34,10 +24,11 @@ def bench(capfd, *options, common=SMALL):
 
 def test_layers_in_bf16_with_main_grad(capfd):
     gpu = torch.cuda.is_available()
-    peers = ["megatron-allgather", "grouped_mm"]
+    peers = ["moe-plugin-grouped_mm", "megatron-allgather", "grouped_mm"]
     rows, err = bench(capfd, "--dtype", "bf16", "--main-grad", "--peers", *peers, *([] if gpu else ["liger"]))
     assert list(rows) == ["floor", "moe-plugin", "megatron", *peers]
     assert gpu or "missing: liger" in err
+    assert rows["moe-plugin-grouped_mm"]["variant"] == "grouped_mm experts"
     for name, row in rows.items():
         assert isinstance(row["ms"], float) and row["imbalance"] == 3 and "torch" in row["versions"]
         if name != "floor":

@@ -260,7 +260,7 @@ def test_transformer_engines_checkpoint_keys(root, alone, tmp_path):
 @pytest.mark.parametrize("backend", ["torch", "transformer_engine"])
 def test_on_a_gpu(backend, root, tmp_path):
     pytest.importorskip(backend)
-    cases = [(name, f"parallel.accelerator=gpu model.backend={backend}") for name in FIELDS]
+    cases = [(name, f"parallel.accelerator=gpu train.tune=false model.backend={backend}") for name in FIELDS]
     results = train_and_probe(1, commands_for(cases, root, tmp_path), function=without_tf32, backend="nccl")
     for index, (name, (before, after, _)) in enumerate(zip(FIELDS, results, strict=True)):
         assert_same_logits(before, root / f"{name}-source")

@@ -139,7 +139,7 @@ def test_commands_run(page, folder):
             subprocess.run([sys.executable, *words[1:]], cwd=folder, check=True)
         elif words[0] != "pip":  # test_install.py installs.
             arguments = words[words.index("moe-plugin" if "moe-plugin" in words else "moe_plugin_recipes") + 1 :]
-            if arguments[0] in ("bench", "study") or (arguments[0] == "launch" and not has_trainer()):
+            if arguments[0] in ("bench", "study", "tune") or (arguments[0] == "launch" and not has_trainer()):
                 # These take minutes, or need a newer Megatron, so only their flags are checked here.
                 assert _parser().parse_known_args(arguments)[1] == []
                 continue

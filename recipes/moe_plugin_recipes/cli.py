@@ -24,6 +24,7 @@ from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
 from moe_plugin_recipes.report import add_report
 from moe_plugin_recipes.study import command as study
+from moe_plugin_recipes.tune import add_tune
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add_doctor(commands)
     add_convert(commands)
     add_bench(commands)
+    add_tune(commands)
     add_report(commands)
     add_plan(commands)
     study.add_arguments(commands.add_parser("study", help="run a small experiment on the layer"))

@@ -126,6 +126,7 @@ class Train(Options):
     keep_checkpoints: int = 3
     init_from: str | None = None
     resume_from: str | None = None
+    tune: bool = True
 
     def check(self) -> None:
         for name in ("steps", "global_batch", "micro_batch"):

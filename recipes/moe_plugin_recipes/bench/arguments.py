@@ -38,11 +38,11 @@ def add_bench(commands: Any) -> None:
     option(
         "--shape",
         nargs="+",
-        type=_shape,
+        type=parse_shape,
         help=f"{', '.join(SHAPES)}, or hidden,expert_width,shared_width,experts,top_k (default: the first three on a "
         "GPU, the last two on a CPU)",
     )
-    option("--tokens", nargs="+", type=_at_least(1), help="on each rank (default: 16384 on a GPU, 512 on a CPU)")
+    option("--tokens", nargs="+", type=at_least(1), help="on each rank (default: 16384 on a GPU, 512 on a CPU)")
     option("--routing", nargs="+", choices=ROUTINGS, help="(default: router, skewed and, with --run, recorded)")
     option("--run", dest="run_folder", metavar="RUN", help="a monitored run, whose counts recorded routing replays")
     option("--dtype", choices=("bf16", "fp32"), help="(default: bf16 on a GPU, fp32 on a CPU)")
@@ -51,10 +51,10 @@ def add_bench(commands: Any) -> None:
     option("--no-transformer-engine", action="store_true", help="use Megatron's local modules even if it is installed")
     option("--full-tuning", action="store_true", help="let Liger and SonicMoE try all their configurations (slow)")
     option("--dispatchers", action="store_true", help="compare dispatchers instead (default: one shape, fewer tokens)")
-    option("--ranks", type=_at_least(2), help="ranks to start for --dispatchers (default: one a GPU, at least 2)")
-    option("--samples", type=_at_least(1), help="timings of a case (default: 10; 5 in the suite; 3 of steps)")
-    option("--timeout", type=_at_least(1), help="seconds for one case (default: 300; 1800 with steps or full tuning)")
-    option("--time-limit", type=_at_least(1), help="seconds for all cases; those that do not fit are listed as skipped")
+    option("--ranks", type=at_least(2), help="ranks to start for --dispatchers (default: one a GPU, at least 2)")
+    option("--samples", type=at_least(1), help="timings of a case (default: 10; 5 in the suite; 3 of steps)")
+    option("--timeout", type=at_least(1), help="seconds for one case (default: 300; 1800 with steps or full tuning)")
+    option("--time-limit", type=at_least(1), help="seconds for all cases; those that do not fit are listed as skipped")
     option("--chart", metavar="FILE", help="draw the layers' throughput into a .png, .svg or .pdf")
     option("--json", action="store_true", help="print a list of objects, and nothing else, to stdout")
     parser.set_defaults(run=_bench)
@@ -119,7 +119,7 @@ def _flag(name: str) -> str:
     return "--" + name.removesuffix("_folder").replace("_", "-")
 
 
-def _shape(text: str) -> Shape:
+def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
     try:
@@ -140,7 +140,7 @@ def _shape(text: str) -> Shape:
     return Shape(text, hidden, width, shared, experts, top_k)
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text} must be an integer of at least {least}")

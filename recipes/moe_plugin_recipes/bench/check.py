@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin_recipes.bench.contender import Contender
-from moe_plugin_recipes.bench.plan import BALANCE_COEFF
+from moe_plugin_recipes.bench.plan import ACTIVATIONS, BALANCE_COEFF, Shape
 from moe_plugin_recipes.bench.problem import Problem
 
-TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 2e-5}
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-5}
 TF32_TOLERANCE = 5e-3  # On a GPU, fp32 products may round their operands to 11 bits.
 # One bad token or expert among thousands hardly moves a whole tensor's error, so each has a limit too.
 SLICE_ALLOWANCE = 3
@@ -49,15 +49,16 @@ def reference(problem: Problem, kept: Tensor | None = None) -> dict[str, Tensor]
     weights = shape.top_k * top.softmax(1)
     if kept is not None:  # Matched by expert, since rounding may reorder a token's routes.
         weights = weights * (experts[:, :, None] == kept[:, None]).any(2)
-    y = _mlp(x, leaves["shared1"], leaves["shared2"]) if shape.shared_width else torch.zeros_like(x)
+    y = _mlp(shape, x, leaves["shared1"], leaves["shared2"]) if shape.shared_width else torch.zeros_like(x)
     for expert, (w1, w2) in enumerate(zip(leaves["w1"].unbind(), leaves["w2"].unbind(), strict=True)):
         token, slot = (experts == expert).nonzero(as_tuple=True)
-        y = y.index_add(0, token, weights[token, slot, None] * _mlp(x[token], w1, w2))
+        y = y.index_add(0, token, weights[token, slot, None] * _mlp(shape, x[token], w1, w2))
     load = problem.counts.to(wide) * shape.num_experts / experts.numel()
     loss = BALANCE_COEFF * (logits.softmax(1).mean(0) * load).sum()
     expected = {"output": y.detach()}
     # Near balance this gradient is a small difference of large terms, which no 16-bit layer owes us.
-    if load.max() >= 2:
+    # In fp16 it underflows, as no loss scale is applied.
+    if load.max() >= 2 and problem.x.dtype != torch.float16:
         expected[BALANCE] = torch.autograd.grad(loss, leaves["router"], retain_graph=True)[0]
     gradients = torch.autograd.grad((y * problem.upstream).sum() + loss, list(leaves.values()))
     return expected | {f"{name} gradient": gradient for name, gradient in zip(leaves, gradients, strict=True)}
@@ -101,9 +102,12 @@ def judge(found: dict[str, Tensor], expected: dict[str, Tensor], dtype: torch.dt
     return Verdict(max(errors), ", ".join(faults) or None)
 
 
-def _mlp(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
-    gate, up = (x @ w1.T).chunk(2, 1)
-    return (F.silu(gate) * up) @ w2.T
+def _mlp(shape: Shape, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    function, pre = getattr(F, ACTIVATIONS[shape.activation]), x @ w1.T
+    if shape.gated:
+        gate, up = pre.chunk(2, 1)
+        return (function(gate) * up) @ w2.T
+    return (function(pre).square() if shape.activation == "squared_relu" else function(pre)) @ w2.T
 
 
 def _grad(leaf: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ from moe_plugin_recipes.bench.plan import FLOOR, Case, Job, Settings, Shape
 from moe_plugin_recipes.bench.problem import Problem, make_problem
 from moe_plugin_recipes.bench.traffic import traffic
 from moe_plugin_recipes.bench.workers import Outcome, Seat
+from moe_plugin_recipes.convert.weights import DTYPES
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _PEERS = {"grouped_mm": peers.grouped_mm, "liger": peers.liger, "sonicmoe": peers.sonicmoe}
 _PACKAGES = ("moe-plugin", "torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "sonic-moe")
 _VARIABLES = ("CUDA_DEVICE_MAX_CONNECTIONS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")  # They change times.
@@ -152,7 +152,7 @@ def _dropless_reference(problem: Problem) -> dict[str, Tensor]:
 def _problem(shape: Shape, tokens: int, routing: str, settings: Settings) -> Problem:
     _dropless_reference.cache_clear()
     loads = settings.recorded if routing == "recorded" and settings.recorded else routing
-    return make_problem(shape, tokens, loads, _DTYPES[settings.dtype], device_of(settings), dist.get_rank())
+    return make_problem(shape, tokens, loads, DTYPES[settings.dtype], device_of(settings), dist.get_rank())
 
 
 def device_of(settings: Settings) -> torch.device:

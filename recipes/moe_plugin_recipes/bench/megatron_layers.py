@@ -7,16 +7,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.activations import squared_relu
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin import Capacity, Step
-from moe_plugin.backend import expert_backend
+from moe_plugin.backend import choose_kernels, shape_of, summary
+from moe_plugin.experts import Experts
 from moe_plugin.megatron import config_from_megatron, install
 from moe_plugin_recipes.bench.contender import Contender, Missing, Outputs
-from moe_plugin_recipes.bench.plan import BALANCE_COEFF, CAPACITY_FACTOR, CUTLASS, OURS, Case, Settings
+from moe_plugin_recipes.bench.plan import (
+    ACTIVATIONS,
+    BALANCE_COEFF,
+    CAPACITY_FACTOR,
+    CUTLASS,
+    OURS,
+    OURS_GROUPED,
+    Case,
+    Settings,
+)
 from moe_plugin_recipes.bench.problem import Problem
 
 # Contenders that differ from stock by one setting of newer Megatron versions.
@@ -35,19 +46,23 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contende
     os.environ["NVTE_USE_CUTLASS_GROUPED_GEMM"] = str(int(case.contender == CUTLASS))
     config = _config(case, problem, engine)
     spec = get_moe_module_spec(use_te=engine, num_experts=problem.shape.num_experts, moe_grouped_gemm=engine)
-    if case.contender == OURS or case.dispatcher:
-        dispatcher = (case.dispatcher or "auto") if case.contender == OURS else "megatron"
+    ours = case.contender in (OURS, OURS_GROUPED)
+    if ours or case.dispatcher:
+        dispatcher = (case.dispatcher or "auto") if ours else "megatron"
         capacity = Capacity(max_tokens=len(problem.x) if case.dispatcher else None)
         if case.capacity == "rank":
             capacity = Capacity("rank", CAPACITY_FACTOR, len(problem.x))
-        options = config_from_megatron(config, dispatcher=dispatcher, capacity=capacity)
-        spec = install(spec, options)
-        variant = f"{expert_backend(options, problem.x)} experts"
-        variant += ", fused permute" if engine and dispatcher == "megatron" else ""
+        experts = "grouped_mm" if case.contender == OURS_GROUPED else "auto"
+        kernels = {"experts": experts, "kernels": dict(case.kernels), "triton": case.triton}
+        spec = install(spec, config_from_megatron(config, dispatcher=dispatcher, capacity=capacity, **kernels))
+    layer = spec(config=config).to(problem.x.device)
+    if ours or case.dispatcher:
+        variant = experts_of(layer, case.workload.main_grad) + ", fused permute" * (engine and not ours)
+        if case.kernels and not isinstance(layer.experts, Experts):
+            raise RuntimeError(f"the layer took {variant}, and not the kernels that were named")
     else:
         variant = "Transformer Engine, fused" if engine else "local experts"
         variant += f", {config.moe_token_dispatcher_type}"
-    layer = spec(config=config).to(problem.x.device)
     layer.set_layer_number(1)
     Step(layer).begin()  # Every timed pass is one more microbatch. A stock layer is not touched.
 
@@ -63,6 +78,16 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contende
         return layer(x.unsqueeze(1))[0].squeeze(1), None
 
     return Contender(variant, forward, parameters, layer)
+
+
+def experts_of(layer: Any, main_grad: bool) -> str:
+    """In words, what computes the routed experts of one of our layers. Under `auto` that may be Megatron's module."""
+    experts = layer.experts
+    if not isinstance(experts, Experts):
+        return f"Megatron's {type(experts).__name__}"
+    w2 = experts.w2
+    shape = shape_of(experts.options, len(w2), w2.shape[-1], w2.dtype, main_grad=main_grad)
+    return f"{summary(choose_kernels(experts.options, shape, w2.device)[0])} experts"
 
 
 def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
@@ -83,10 +108,13 @@ def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
         moe_shared_expert_intermediate_size=shape.shared_width or None,
         moe_router_topk_scaling_factor=float(shape.top_k),
         moe_aux_loss_coeff=BALANCE_COEFF,
-        gated_linear_unit=True,
-        activation_func=F.silu,
+        gated_linear_unit=shape.gated,
+        activation_func=squared_relu
+        if shape.activation == "squared_relu"
+        else getattr(F, ACTIVATIONS[shape.activation]),
         add_bias_linear=False,
         bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         params_dtype=dtype,
         perform_initialization=False,
         use_cpu_initialization=not problem.x.is_cuda,
@@ -94,7 +122,7 @@ def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
         moe_token_dispatcher_type="allgather" if gathers else "alltoall",
         # Ours always runs the shared expert while rows travel. Of Megatron's two, only alltoall can.
         moe_shared_expert_overlap=bool(shape.shared_width) and case.dispatcher == "alltoall",
-        bias_activation_fusion=True,
+        bias_activation_fusion=shape.activation == "swiglu",
         moe_grouped_gemm=engine,
         moe_permute_fusion=engine,
         moe_router_fusion=engine,

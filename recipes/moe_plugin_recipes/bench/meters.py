@@ -44,6 +44,10 @@ def seconds(step: Callable[[], object], device: torch.device, steps: int = 1) ->
     return max(clock() - start, 1e-6)
 
 
+def steps_in_a_sample(seconds_of_one: float, device: torch.device) -> int:
+    return math.ceil(_SAMPLE_SECONDS[device.type] / seconds_of_one)
+
+
 def timings(step: Callable[[], object], device: torch.device, samples: int) -> dict[str, float]:
     """A sample is the mean of several steps on the slowest rank."""
 
@@ -51,7 +55,7 @@ def timings(step: Callable[[], object], device: torch.device, samples: int) -> d
         return largest(seconds(step, device, steps), device) / steps  # This also lines the ranks up for the next.
 
     sample(1)  # It may compile.
-    steps = math.ceil(_SAMPLE_SECONDS[device.type] / sample(1))
+    steps = steps_in_a_sample(sample(1), device)
     sample(steps * (_WARM_SAMPLES if steps > 1 else 1))
     return spread("ms", [1000 * sample(steps) for _ in range(samples)])
 

@@ -6,12 +6,16 @@ from moe_plugin_recipes.bench.recorded import Recorded
 from moe_plugin_recipes.recipe import Recipe
 
 OURS, STOCK, FLOOR = "moe-plugin", "megatron", "floor"
-CUTLASS = "megatron-cutlass"
+OURS_GROUPED, CUTLASS = "moe-plugin-grouped_mm", "megatron-cutlass"
 PEERS = (
-    *("megatron-allgather", CUTLASS, "grouped_mm"),
+    *(OURS_GROUPED, "megatron-allgather", CUTLASS, "grouped_mm"),
     *("megatron-grouped-tensor", "megatron-op-fuser", "liger", "sonicmoe"),
 )
 ROUTINGS = ("router", "uniform", "skewed", "recorded")
+# Each activation that the check can follow, and the function of `torch.nn.functional` at its heart.
+ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "squared_relu": "relu"}
+ACTIVATIONS |= {name: name for name in ("silu", "gelu", "relu")}
+LAYER_WORKER = "moe_plugin_recipes.bench.measure"
 TARGET_TOKENS = 16384
 SKEW = 3  # the busiest expert's load over the mean
 BALANCE_COEFF = 0.01
@@ -32,6 +36,11 @@ class Shape:
     shared_width: int
     num_experts: int
     top_k: int
+    activation: str = "swiglu"  # The tuner sets others. Peers, FLOPs and the least memory take no account of them.
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.endswith("glu")
 
     @property
     def can_skew(self) -> bool:
@@ -90,6 +99,8 @@ class Case:
     contender: str
     dispatcher: str | None = None
     capacity: str = "dropless"
+    kernels: tuple[tuple[str, str], ...] = ()  # our layer's products, and their candidates
+    triton: bool = True
 
     @property
     def name(self) -> str:

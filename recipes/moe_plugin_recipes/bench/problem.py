@@ -40,9 +40,10 @@ def make_problem(
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, device=device)
 
-    sizes: dict[str, tuple[int, ...]] = {"w1": (experts, 2 * width, hidden), "w2": (experts, hidden, width)}
+    halves = 1 + shape.gated
+    sizes: dict[str, tuple[int, ...]] = {"w1": (experts, halves * width, hidden), "w2": (experts, hidden, width)}
     if shared:
-        sizes |= {"shared1": (2 * shared, hidden), "shared2": (hidden, shared)}
+        sizes |= {"shared1": (halves * shared, hidden), "shared2": (hidden, shared)}
     weights = {name: normal(*size).mul_(size[-1] ** -0.5).to(dtype) for name, size in sizes.items()}
     # With orthonormal rows, moving a token along one of them changes that expert's logit alone.
     weights["router"] = torch.linalg.qr(normal(hidden, experts).cpu()).Q.T.contiguous().to(device, dtype)

@@ -67,6 +67,7 @@ def rows(outcomes: Outcomes, settings: Settings) -> list[Row]:
 
 def _layer_row(case: Case, outcome: Outcome, settings: Settings) -> Row:
     load, sizes = case.workload, dataclasses.asdict(case.workload.shape)
+    del sizes["activation"]
     row = {"shape": sizes.pop("name"), "kind": "dispatcher" if case.dispatcher else "layer", "sizes": sizes}
     row |= {"tokens": load.tokens, "routing": load.routing, "dtype": settings.dtype, "main_grad": load.main_grad}
     if load.routing == "recorded" and settings.recorded:
@@ -148,11 +149,16 @@ def _table(group: list[Row]) -> str:
     for key, (heading, show) in _COLUMNS.items():
         if any(key in row for row in group):
             columns.append([heading, *("-" if row.get(key) is None else show(row[key]) for row in group)])
-    widths = [max(map(len, column)) for column in columns]
     # Each contender's training takes its own routes.
     loads = ", max/mean {imbalance:.2f}" if group[0]["kind"] == "step" else ""
     variants = ["run as", *(row["variant"] + loads.format(**row) for row in group)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), variant])
-        for name, *cells, variant in zip(*columns, variants, strict=True)
-    )
+    return aligned([*columns, variants])
+
+
+def aligned(columns: list[list[str]], left: int = 1) -> str:
+    """The first `left` columns and the last are text, and those between them figures."""
+    padded = [
+        [(cell.ljust if place < left else cell.rjust)(max(map(len, column))) for cell in column]
+        for place, column in enumerate(columns[:-1])
+    ]
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, columns[-1], strict=True))

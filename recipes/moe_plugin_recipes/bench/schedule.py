@@ -11,6 +11,7 @@ from moe_plugin_recipes.bench.arguments import check_shapes, launched_ranks
 from moe_plugin_recipes.bench.plan import (
     DISPATCHERS,
     FLOOR,
+    LAYER_WORKER,
     OURS,
     PEERS,
     SHAPES,
@@ -22,7 +23,7 @@ from moe_plugin_recipes.bench.plan import (
 )
 from moe_plugin_recipes.bench.workers import Team
 
-_LAYERS, _STEPS = "moe_plugin_recipes.bench.measure", "moe_plugin_recipes.bench.step"
+_STEPS = "moe_plugin_recipes.bench.step"
 # Peers that may tune for minutes, or crash, get a process each. The numbers are their shares of a time limit.
 _APART = {"sonicmoe": ("sonicmoe", 4), "liger": ("liger_kernel", 3)}
 _APART |= dict.fromkeys(("megatron-grouped-tensor", "megatron-op-fuser"), ("transformer_engine", 1))
@@ -43,7 +44,9 @@ def batches(arguments: argparse.Namespace, steps: list[StepCase], gpu: bool, lea
     if arguments.dispatchers or launched > 1:
         team = Team.launched() if launched > 1 else Team.of(arguments.ranks or max(2, torch.cuda.device_count()))
         loads = _workloads(arguments, ["fine" if gpu else "olmo-mini"], 4096 if gpu else 256, team.size)
-        found.append(Batch(_LAYERS, team, [Case(load, *entry) for load in loads for entry in DISPATCHERS], _MAIN_SHARE))
+        found.append(
+            Batch(LAYER_WORKER, team, [Case(load, *entry) for load in loads for entry in DISPATCHERS], _MAIN_SHARE)
+        )
     if not leads or arguments.dispatchers:
         return found
     training = [Batch(_STEPS, Team.of(1), steps, _STEP_SHARE)] if steps else []
@@ -55,9 +58,11 @@ def batches(arguments: argparse.Namespace, steps: list[StepCase], gpu: bool, lea
         cases = _suite(shapes, tokens, names, recorded=arguments.run_folder is not None)
     else:
         cases = [Case(load, name) for load in _workloads(arguments, shapes, tokens, 1) for name in names]
-    found += [Batch(_LAYERS, Team.of(1), [case for case in cases if case.contender not in _APART], _MAIN_SHARE)]
+    found += [Batch(LAYER_WORKER, Team.of(1), [case for case in cases if case.contender not in _APART], _MAIN_SHARE)]
     apart = [
-        Batch(_LAYERS, Team.of(1), [case for case in cases if case.contender == name], share, _absence(package, gpu))
+        Batch(
+            LAYER_WORKER, Team.of(1), [case for case in cases if case.contender == name], share, _absence(package, gpu)
+        )
         for name, (package, share) in _APART.items()
         if name in names
     ]

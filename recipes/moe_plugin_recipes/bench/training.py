@@ -15,8 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
-from moe_plugin.backend import expert_backend
-from moe_plugin_recipes.bench.megatron_layers import layer_parameters
+from moe_plugin_recipes.bench.megatron_layers import experts_of, layer_parameters
 from moe_plugin_recipes.bench.stock_settings import stock_settings
 from moe_plugin_recipes.data import Corpus
 from moe_plugin_recipes.recipe import Recipe
@@ -39,7 +38,7 @@ class Training:
             gc.collect()  # Our layers have reference cycles, and must not count in stock's memory.
             self.variant = "Transformer Engine, fused" if engine else "local experts"
         else:
-            self.variant = f"{expert_backend(recipe.moe, self.model.embedding.word_embeddings.weight)} experts"
+            self.variant = experts_of(self.model.decoder.layers[-1].mlp, main_grad=True)
         for part in self.model.modules():
             # As gradient_accumulation_fusion would, which needs Apex only for the output layer.
             if hasattr(part, "fuse_wgrad_accumulation"):

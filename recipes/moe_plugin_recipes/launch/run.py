@@ -49,7 +49,7 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
     _restore_megatrons_log()
     if not torch.cuda.is_available():
         run_on_cpu()
-    args, run = _read_job(flags, settings.dry_run)
+    args, run = read_job(flags, settings.dry_run)
     config = run.model.transformer
     job = plan_job(
         args,
@@ -98,7 +98,7 @@ def _restore_megatrons_log() -> None:
             warnings.filterwarnings("default", category=category, module=r"megatron\.")
 
 
-def _read_job(flags: Sequence[str], dry_run: bool) -> tuple[Any, Any]:
+def read_job(flags: Sequence[str], dry_run: bool) -> tuple[Any, Any]:
     """Megatron's arguments and run config."""
     sys.argv = ["moe-plugin launch", *flags]  # Megatron's parser reads nothing else.
 

@@ -28,6 +28,7 @@ from moe_plugin_recipes.training.progress import StepProgress
 from moe_plugin_recipes.training.ranks import cluster_environment, joined
 from moe_plugin_recipes.training.record import RunRecord
 from moe_plugin_recipes.training.resume import Start, candidates, find_start, identity
+from moe_plugin_recipes.tune.training import with_fixed_kernels
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,9 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
         record.start = find_start(recipe, fixed, folder)
         if trainer.is_global_zero:
             _pass_over_damaged(record.start, folder)
+        if record.start.step < recipe.train.steps:
+            tuned = with_fixed_kernels(recipe, module.config, folder.path, record.start.checkpoint)
+            module = gpt_module(tuned, corpus.vocab_size, on_gpu)
         terminated = _fit(trainer, module, record, corpus)
         trainer.strategy.barrier()
     if terminated:  # Lightning would leave with status 0, which a scheduler takes for a finished run.
