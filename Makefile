@@ -6,13 +6,16 @@ RECIPE ?= olmo-tiny
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15
 
-.PHONY: train bench alarm-rates kills test test-all lint
+.PHONY: train bench gpu alarm-rates kills test test-all lint
 
 train: $(VENV)/.installed
 	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/moe-plugin bench $(ARGS)
+
+gpu: $(VENV)/.installed
+	$(BIN)/python -m integration.gpu $(ARGS)
 
 alarm-rates: $(VENV)/.installed
 	$(BIN)/python -m integration.diagnostics.alarm_rates

@@ -111,13 +111,3 @@ def test_a_run_holds_on_to_nothing_from_its_steps(tmp_path):
     (((early_tensors, early_objects), (late_tensors, late_objects)),) = run_ranks(1, live_objects, tmp_path)
     assert late_tensors == early_tensors > 0
     assert late_objects - early_objects < 24  # Less than one a step.
-
-
-@pytest.mark.gpu
-def test_olmo_small_on_triton_tracks_the_torch_path(tmp_path):
-    for experts in ("triton", "torch"):
-        run(COMMAND, "train", "olmo-small", f"run_dir={tmp_path / experts}", f"moe.experts={experts}", "train.steps=60")
-    triton, plain = metrics(tmp_path / "triton"), metrics(tmp_path / "torch")
-    assert_same_curve(triton[:4], plain[:4], 2**-7, ("loss",))  # Two roundings of bf16.
-    assert_same_curve(triton, plain, 0.03, ("loss", "val_loss"))
-    assert triton[-1]["loss"] < triton[0]["loss"] - 2

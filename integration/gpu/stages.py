@@ -1,0 +1,79 @@
+"""What `make gpu` runs. To add a check, add a line to `GPU_TESTS`, or a `Stage` to `rounds`."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+# The most telling tests, as arguments of pytest. Those marked `gpu` run. `make test` runs all the others.
+GPU_TESTS = (
+    "integration/megatron/test_stock_layer.py",
+    "integration/megatron/test_balancing.py",
+    "integration/megatron/test_checkpoints.py",
+    "integration/megatron/test_transformer_engine.py",
+    "integration/core/test_costs.py",
+    "integration/core/test_dispatchers.py::test_other_shapes_and_settings",
+    "integration/bench/test_held.py",
+    "tests/core/test_cuda_graph.py",
+    "tests/core/test_repeats.py",
+)
+# `olmo-small` at a size that Triton's interpreter can train.
+TOY = (
+    "model.layers=1 model.hidden_size=32 model.heads=2 model.sequence_length=32 moe.num_experts=6 moe.top_k=2 "
+    "moe.expert_width=16 moe.shared_width=16 train.global_batch=2 train.micro_batch=2 "
+    "train.precision=fp32 train.lr=0.02 train.validation_batches=1"
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    seconds: float  # its time limit
+    command: str  # the words after `python -m`
+
+    @property
+    def arguments(self):
+        return [sys.executable, "-m", *self.command.split()]
+
+
+PLUGIN, PYTEST = "moe_plugin_recipes", "pytest -q -rfE --tb=short"
+# Compiling for other cards needs no GPU, and tensors past 2³¹ elements need it whole.
+_LEFT_OUT = "--ignore tests/kernels/test_compile.py --deselect tests/kernels/test_at_scale.py::test_a_problem_behind"
+_BENCH = f"{PLUGIN} bench --main-grad --peers moe-plugin-grouped_mm megatron-cutlass"
+
+
+def toy_rounds():
+    """The same commands, so small that their times mean nothing and they can share the machine."""
+    return [
+        [
+            Stage("doctor", 300, f"{PLUGIN} doctor"),
+            Stage("kernel-tests", 300, f"{PYTEST} tests/kernels/test_at_scale.py -k small"),
+            Stage("tune-olmo-small", 300, f"{PLUGIN} tune olmo-small {TOY} --samples 1"),
+        ],
+        [
+            Stage("learning", 300, f"integration.gpu.learning --steps 5 --least-gain 1 {TOY}"),
+            Stage("bench", 300, f"{_BENCH} --shape 32,16,16,6,2 --tokens 64 --routing skewed --dtype fp32 --samples 1"),
+        ],
+    ]
+
+
+def rounds(full):
+    """The stages of one round run side by side. One that takes times has a round, and so the GPU, to itself."""
+    workers = max(1, min(len(os.sched_getaffinity(0)), 16) // 2)
+    # The longest limits of the rounds add up to under ten minutes.
+    quick = [
+        [
+            Stage("doctor", 140, f"{PLUGIN} doctor"),
+            Stage("kernel-tests", 140, f"{PYTEST} -n {workers} tests/kernels {_LEFT_OUT}"),
+            Stage("gpu-tests", 140, f"{PYTEST} -n {workers} -m gpu {' '.join(GPU_TESTS)}"),
+        ],
+        [Stage("tune-olmo-small", 120, f"{PLUGIN} tune olmo-small")],
+        [Stage("learning", 110, "integration.gpu.learning --steps 60 --least-gain 2")],
+        [Stage("tune-fine", 120, f"{PLUGIN} tune --shape fine")],
+        [Stage("bench", 95, f"{_BENCH} --shape fine --samples 5 --time-limit 80")],
+    ]
+    further = [
+        [Stage("large-tensors", 600, f"{PYTEST} tests/kernels -k 2_to_the_31")],
+        [Stage("tune-all-shapes", 1200, f"{PLUGIN} tune --shape olmo fine finest --main-grad both")],
+        [Stage("bench-suite", 1300, f"{PLUGIN} bench --suite --time-limit 1200")],
+    ]
+    return quick + further * full
