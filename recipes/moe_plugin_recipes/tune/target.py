@@ -44,10 +44,10 @@ class Target:
 def of_shapes(arguments: argparse.Namespace, gpu: bool) -> list[Target]:
     dtype = str(DTYPES[arguments.dtype or ("bf16" if gpu else "fp32")]).removeprefix("torch.")
     tokens = arguments.tokens or (TARGET_TOKENS if gpu else 512)
-    kind = arguments.activation or "swiglu", dtype, arguments.layout or "stack"
+    activation, layout = arguments.activation or "swiglu", arguments.layout or "stack"
     return [
         Target(
-            Shape(shape.hidden_size, shape.expert_width, shape.num_experts, *kind, main_grad),
+            Shape(shape.hidden_size, shape.expert_width, shape.num_experts, activation, dtype, layout, main_grad),
             tokens * shape.top_k,
             shape.top_k,
             shape.shared_width,

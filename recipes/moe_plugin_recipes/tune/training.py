@@ -36,11 +36,12 @@ def with_fixed_kernels(recipe: Recipe, config: TransformerConfig, folder: Path, 
     """Collective. `recipe` with its kernels named: those of the run that saved `checkpoint`, or else a new choice."""
     if recipe.moe.experts not in ("auto", "triton"):
         return recipe
-    options = None
+    options = recipe.moe
     with failing_together(ConfigError, OSError):
         if group_rank(world_group()) == 0:
             options = _fixed_options(recipe, config, folder, checkpoint)
-    return dataclasses.replace(recipe, moe=gathered_objects(options, world_group())[0])
+    experts, kernels = gathered_objects((options.experts, options.kernels), world_group())[0]
+    return dataclasses.replace(recipe, moe=dataclasses.replace(recipe.moe, experts=experts, kernels=kernels))
 
 
 def _fixed_options(recipe: Recipe, config: TransformerConfig, folder: Path, checkpoint: Path | None) -> MoEConfig:

@@ -36,7 +36,7 @@ def tune(target: Target, samples: int, timeout: float) -> Tuning:
             choices = layers.choices_to_confirm(target, winners, results)
             results += layers.confirm(target, choices, samples, timeout, bar)
             entry = _entry(target, choices, results)
-    path = entry and table.store(target.shape, tuning_device(), entry)
+    path = table.store(target.shape, tuning_device(), entry) if entry else None
     return Tuning(target, results, time.monotonic() - started, entry, path)
 
 
