@@ -14,6 +14,7 @@ from moe_plugin.agreement import first_answer
 from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError, nearest
+from moe_plugin.groups import world_group
 from moe_plugin.notices import log_once, logger
 from moe_plugin_kernels import Backend, Kernels, table, twins
 from moe_plugin_kernels.candidates import (
@@ -49,7 +50,7 @@ def shape_of(
 ) -> Shape:
     """The key of the tuned table for a rank that holds `count` experts of `width`."""
     name = str(dtype).removeprefix("torch.")
-    return Shape(options.hidden_size, width, count, options.activation, name, layout, main_grad)
+    return Shape(options.hidden_size, width, count, options.activation_text, name, layout, main_grad)
 
 
 def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:
@@ -61,7 +62,10 @@ def kernels_for(options: MoEConfig, shape: Shape, per_row: int, x: Tensor) -> Ke
     """The checked kernels for rows `x` with `per_row` slots each."""
     rows = "torch" if options.experts == "torch" else row_backend(options, x)
     sizes = [operator.index(size) for size in (per_row, *shape[:3])]  # The compiler may hold sizes as symbols.
-    names = _checked_names(*_request(options), rows, x.device, *sizes, *shape[3:]).split()
+    listed, _, reason = _checked_names(*_request(options), rows, x.device, *sizes, *shape[3:]).partition("\n")
+    if reason:
+        log_once(reason)
+    names = listed.split()
     return Kernels(names[0], names[1], names[2], names[3], names[4], names[5], rows)
 
 
@@ -90,12 +94,19 @@ def summary(choice: dict[str, str]) -> str:
     return " and ".join(dict.fromkeys(name if name in LIBRARY else "triton" for name in choice.values()))
 
 
-@functools.cache
 def measurement(shape: Shape, device: torch.device) -> table.Entry | None:
     """The table's entry, read once. Nodes may hold different tables, so the first rank to ask answers for all."""
+    return _measurement(shape, device, world_group() is not None)
+
+
+@functools.cache
+def _measurement(shape: Shape, device: torch.device, distributed: bool) -> table.Entry | None:
     entry = table.lookup(shape, device)
     agreed = json.loads(first_answer(f"table {device.type} {shape}", json.dumps(entry and dataclasses.asdict(entry))))
     return agreed and table.Entry(**agreed)
+
+
+vars(measurement)["cache_clear"] = _measurement.cache_clear
 
 
 def _request(options: MoEConfig) -> _Request:
@@ -190,6 +201,7 @@ def _row_backend(by_name: bool, device: torch.device, dtype: torch.dtype, hidden
 def _checked_names(
     experts: str, triton: bool, named: tuple[str, ...], rows: Backend, device: torch.device, per_row: int, *key: Any
 ) -> str:
+    """The six candidates on one line, and what to log about them on the next."""
     request, shape = _Request(experts, triton, named), Shape(*key)
     choice, reason = _choose(request, shape, device)
     for product, asked in zip(PRODUCTS, named, strict=True):
@@ -205,9 +217,8 @@ def _checked_names(
             if fallback != choice[product]:
                 logger.warning(f"{product} takes {fallback}, since {finding}.")
             choice[product] = fallback
-    if experts == "auto":
-        log_once(f"experts=auto takes {summary(choice)}: {reason}.")
-    return " ".join(choice.values())
+    notice = f"experts=auto takes {summary(choice)}: {reason}." if experts == "auto" and "auto" in named else ""
+    return " ".join(choice.values()) + "\n" + notice
 
 
 def _checks_kernels(device: torch.device) -> bool:

@@ -153,3 +153,14 @@ class FixedDtype(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), self.clone().as_subclass(FixedDtype))
+
+
+def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[slice, ...]]:
+    """This rank's part of a DTensor, or all of a plain tensor, and where in the whole it lies. No public call says."""
+    local, starts = tensor, (0,) * tensor.dim()
+    if hasattr(tensor, "to_local"):
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+        local = tensor.to_local()
+        starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]  # type: ignore[attr-defined]
+    return local, tuple(slice(start, start + size) for start, size in zip(starts, local.shape, strict=True))

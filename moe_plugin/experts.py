@@ -1,14 +1,17 @@
 """The routed experts, stacked, and the shared expert."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_plugin import registry
 from moe_plugin.backend import kernels_for, row_backend, shape_of
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
+from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
 from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
 from moe_plugin_kernels.tracing import Handle
@@ -52,7 +55,7 @@ def compute_experts(
 
 
 class Experts(nn.Module):
-    """`w1 [E,2I,H]` (gate rows, then up rows; `[E,I,H]` if not gated) and `w2 [E,H,I]`. The owner initialises them."""
+    """`w1 [E,2I,H]` (gate rows, then up rows; `[E,I,H]` if not gated) and `w2 [E,H,I]`."""
 
     def __init__(
         self,
@@ -61,17 +64,53 @@ class Experts(nn.Module):
         width: int,
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
+        first_expert: int = 0,
     ) -> None:
         super().__init__()
-        self.options = config
+        self.options, self.first_expert = config, first_expert
         rows = 2 * width if config.gated else width
         self.w1 = nn.Parameter(torch.empty(count, rows, config.hidden_size, dtype=dtype, device=device))
         self.w2 = nn.Parameter(torch.empty(count, config.hidden_size, width, dtype=dtype, device=device))
         self.handle = Handle(self)
 
-    def forward(self, work: Work, main_grad: bool = False) -> Tensor:
+    def reset_parameters(self) -> None:
+        """Normal weights. Ranks that share a seed get their slices of the same experts. The owner calls this."""
+        fill_experts([self.w1, self.w2], self.first_expert)
+
+    def forward(self, work: Work, main_grad: bool = False, addend: Tensor | None = None) -> Tensor:
         """Each row's weighted sum over its routes, `[S,H]`. With `main_grad`, Megatron's buffers take dW."""
-        return compute_experts(self.options, work, self.w1, self.w2, main_grad=main_grad, owner=self.handle)
+        return compute_experts(
+            self.options, work, self.w1, self.w2, main_grad=main_grad, owner=self.handle, addend=addend
+        )
+
+
+def build_experts(config: MoEConfig, count: int, first_expert: int) -> nn.Module:
+    """This rank's `count` experts: ours, or the module that is registered under the name `config.experts`."""
+    if not config.registered_experts:
+        return Experts(config, count, config.expert_width, first_expert=first_expert)
+    module = registry.experts[config.experts](config, count, config.expert_width)
+    config.require(
+        "experts",
+        isinstance(module, nn.Module) and hasattr(module, "reset_parameters"),
+        "must build an nn.Module that has reset_parameters.",
+    )
+    for name, tensor in module.state_dict().items():
+        fix = f"has {name} of shape {tuple(tensor.shape)}; give it the rank's {count} experts as its first axis."
+        config.require("experts", tensor.shape[:1] == (count,), fix)
+    return module
+
+
+def reset_experts(module: Any, first_expert: int) -> None:
+    """A registered module draws from the global generator, which ranks share. So each expert rank reseeds it."""
+    if type(module) is Experts:
+        module.reset_parameters()
+        return
+    seed, device = int(torch.randint(2**62, (), device="cpu")), next(module.parameters(), torch.empty(0)).device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+        torch.default_generator.manual_seed(seed + first_expert)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed + first_expert)
+        module.reset_parameters()
 
 
 class SharedExpert(nn.Module):
@@ -85,8 +124,12 @@ class SharedExpert(nn.Module):
         self.w2 = nn.Parameter(torch.empty(config.hidden_size, config.shared_width))
         self.gate = nn.Parameter(torch.empty(1, config.hidden_size)) if config.shared_gate else None
 
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            fill_normal(weight)
+
     def forward(self, x: Tensor) -> Tensor:
         pre = F.linear(x, self.w1)
         backend = "torch" if self.options.experts == "torch" else row_backend(self.options, pre)
-        y = shared_down(pre, self.w2.to(pre.dtype), activation=self.options.activation, backend=backend)
+        y = shared_down(pre, self.w2.to(pre.dtype), activation=self.options.activation_text, backend=backend)
         return y if self.gate is None else y * F.linear(x, self.gate).sigmoid()

@@ -1,6 +1,7 @@
 """The MoE layer as a plain PyTorch module."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,11 +12,12 @@ from moe_plugin.compat import data_parallel_wrapper
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import FROZEN_CLASSES
 from moe_plugin.config.merge import Scales
+from moe_plugin.dispatch.local import InPlace
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
-from moe_plugin.experts import Experts, SharedExpert
+from moe_plugin.experts import Experts, SharedExpert, build_experts, reset_experts
 from moe_plugin.groups import group_rank, group_size
-from moe_plugin.routing.router import INIT_STD, Router
+from moe_plugin.routing.router import Router
 
 # A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
 torch.serialization.add_safe_globals([*FROZEN_CLASSES, (Scales, "moe_plugin.merge.Scales")])  # Its former path.
@@ -36,7 +38,9 @@ class MoE(nn.Module):
         self.expert_group, self.scales = expert_group, config.scales
         self.router = Router(config)
         self.transport = Transport(config, expert_group)
-        self.experts = Experts(config, config.num_experts // group_size(expert_group), config.expert_width)
+        count = config.num_experts // group_size(expert_group)
+        self.first_expert = group_rank(expert_group) * count
+        self.experts: Any = build_experts(config, count, self.first_expert)
         self.shared = SharedExpert(config) if config.shared_width else None
         self.reset_parameters()
 
@@ -50,14 +54,9 @@ class MoE(nn.Module):
         """Normal weights and a zero bias. Ranks that share a seed get their slices of the same experts."""
         self.router.reset_parameters()
         self.router.balancer.reset_parameters()
-        for weight in self.shared.parameters() if self.shared else ():
-            weight.normal_(std=INIT_STD)
-        w1, w2 = self.experts.w1, self.experts.w2
-        seed = int(torch.randint(2**62, (), device="cpu")) + group_rank(self.expert_group) * len(w1)
-        for index in range(0 if w1.is_meta else len(w1)):
-            generator = torch.Generator(w1.device).manual_seed(seed + index)
-            w1[index].normal_(std=INIT_STD, generator=generator)
-            w2[index].normal_(std=INIT_STD, generator=generator)
+        if self.shared is not None:
+            self.shared.reset_parameters()
+        reset_experts(self.experts, self.first_expert)
 
     def forward(self, x: Tensor, *, padding_mask: Tensor | None = None, document_ids: Tensor | None = None) -> Tensor:
         """`x [...,S,H]` → the same shape.
@@ -78,14 +77,17 @@ class MoE(nn.Module):
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
         transfer = self.transport.start(tokens, routes, x.shape[:-1])
         shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
+        if type(self.experts) is Experts and isinstance(transfer, InPlace):  # Their sum over routes adds it in passing.
+            return self.experts(transfer.wait(), addend=shared).view(x.shape)
         y = transfer.combine(self.experts(transfer.wait()))
         return (y if shared is None else y + shared).view(x.shape)
 
     def _check(self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None) -> None:
         if x.dim() < 2 or x.shape[-1] != self.config.hidden_size:
             raise ConfigError(f"x has shape {tuple(x.shape)}; give [..., sequence, {self.config.hidden_size}].")
-        if x.dtype != self.experts.w1.dtype and not torch.is_autocast_enabled(x.device.type):
-            raise ConfigError(f"x is {x.dtype} and the layer is {self.experts.w1.dtype}; cast one, or use autocast.")
+        weight = next(self.experts.parameters(), self.router.weight)
+        if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise ConfigError(f"x is {x.dtype} and the layer is {weight.dtype}; cast one, or use autocast.")
         for name, given in (("padding_mask", padding_mask), ("document_ids", document_ids)):
             if given is not None and given.shape != x.shape[:-1]:
                 raise ConfigError(f"{name} has shape {tuple(given.shape)}; give {tuple(x.shape[:-1])}, one a token.")

@@ -73,3 +73,6 @@ dispatchers = Registry(
     allgather="moe_plugin.dispatch.allgather:AllGatherDispatcher",
     rowwise="moe_plugin.dispatch.rowwise:RowwiseDispatcher",
 )
+experts = Registry(
+    "moe_plugin.experts", reserved=("auto", "triton", "grouped_mm", "torch", "transformer_engine", "megatron")
+)

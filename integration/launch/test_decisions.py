@@ -37,7 +37,8 @@ DEEPSEEK = f"""{COMMON} --num-layers 61 --hidden-size 7168 --ffn-hidden-size 184
 GRAPHS = "--cuda-graph-impl transformer_engine --te-rng-tracker --cuda-graph-modules attn"
 STOCK = ("takes no step: the job runs as stock", "monitor     off", "--cuda-graph-modules attn.")
 PUBLISHED = [
-    (QWEN3, ("takes the Compute step", "held back by moe_token_dispatcher_type=flex", "experts     ours")),
+    (QWEN3, ("takes the Route step", "held back by moe_token_dispatcher_type=flex", "experts     Transformer Engine")),
+    (f"{QWEN3} --plugin moe.experts=grouped_mm", ("takes the Compute step", "experts     ours (grouped_mm)")),
     (f"{QWEN3} --save run", ("takes the Route step", RESHARDABLE, "balance.scope=microbatch balance.coeff=0.001")),
     (f"{QWEN3} --fp8-format e4m3 {GRAPHS} moe_router moe_preprocess", STOCK),
     (f"{DEEPSEEK} {GRAPHS} moe_router moe_preprocess", STOCK),
@@ -54,7 +55,7 @@ REFUSED = [
 
 
 def dry_run(flags, ranks):
-    words = f"{flags} --plugin dry_run=true".split()
+    words = f"{flags} {'--plugin' * ('--plugin' not in flags)} dry_run=true".split()
     with fresh_trainer() as run:
         os.environ["WORLD_SIZE"] = str(ranks)
         launch(words, read_settings(words))

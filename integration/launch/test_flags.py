@@ -122,11 +122,12 @@ def test_the_launcher_packs_and_shards_a_batch_without_changing_it(tmp_path):
 
 
 WITH_ENGINE = f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --transformer-impl transformer_engine --moe-grouped-gemm"
+KEPT = OURS - {"StackedExperts"} | {"TEGroupedMLP"}  # Nothing has been timed, so `auto` keeps these.
 GRAPHS = "--cuda-graph-impl transformer_engine --te-rng-tracker --cuda-graph-warmup-steps 1 --cuda-graph-modules"
 GPU_JOBS = {
-    "fusions": (f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion", OURS, BF16),
-    "precision-aware": (f"{WITH_ENGINE} --use-precision-aware-optimizer --exp-avg-dtype bf16", OURS, BF16),
-    "graphs over attention": (f"{WITH_ENGINE} {GRAPHS} attn", OURS, BF16),
+    "fusions": (f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion", KEPT, BF16),
+    "precision-aware": (f"{WITH_ENGINE} --use-precision-aware-optimizer --exp-avg-dtype bf16", KEPT, BF16),
+    "graphs over attention": (f"{WITH_ENGINE} {GRAPHS} attn", KEPT, BF16),
     "graphs over the router": (
         f"{WITH_ENGINE} {GRAPHS} attn moe_router moe_preprocess",
         {"TopKRouter", "MoEAlltoAllTokenDispatcher", "TEGroupedMLP"},

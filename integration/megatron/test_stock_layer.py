@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer import TransformerConfig
 
 from integration.megatron.models import (
     EXPERTS,
@@ -28,6 +29,10 @@ SIGMOID = {"moe_router_score_function": "sigmoid"}
 GROUPS = {"moe_router_num_groups": 4, "moe_router_group_topk": 2, "moe_router_topk": 4}
 CAPACITY = {"moe_expert_capacity_factor": 0.75}
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "moe_router_dtype": "fp32"}
+TANH_BOUNDS = [
+    {"activation_func_tanh_clamp_scale": 1.5, "activation_func_tanh_clamp_scale_linear": 2.0},
+    {"activation_func_tanh_clamp_scale": 1.5, "activation_func": squared_relu, "gated_linear_unit": False},
+]
 SETTINGS = [
     {"moe_shared_expert_intermediate_size": None},
     {"moe_router_pre_softmax": True, "moe_router_topk_scaling_factor": 2.5, "moe_aux_loss_coeff": 3.0},
@@ -46,6 +51,8 @@ SETTINGS = [
     {"activation_func": F.gelu},
     {"activation_func": F.relu},
     {"activation_func": quick_gelu, "glu_linear_offset": 1.0, "activation_func_clamp_value": 0.5},
+    {"activation_func_clamp_value": 0.5},
+    *(TANH_BOUNDS if hasattr(TransformerConfig, "activation_func_tanh_clamp_scale") else ()),
     *({"activation_func": f, "gated_linear_unit": False} for f in (F.silu, F.gelu, F.relu, squared_relu)),
     {"add_bias_linear": True, "moe_shared_expert_intermediate_size": None},
     {"moe_apply_probs_on_input": True, "moe_router_topk": 1} | SIGMOID,

@@ -70,12 +70,13 @@ def against_stock(precision, limit, experts, expected_class):
 @pytest.mark.parametrize(
     ("precision", "limit", "experts", "expected_class"),
     [
-        ({}, BF16_LIMIT, "auto", "StackedExperts"),
+        ({}, BF16_LIMIT, "triton", "StackedExperts"),
+        ({}, BF16_LIMIT, "auto", "TEGroupedMLP"),
         ({}, BF16_LIMIT, "transformer_engine", "TEGroupedMLP"),
         (FP8, FP8_LIMIT, "auto", "TEGroupedMLP"),
         (FP8, FP8_LIMIT, "transformer_engine", "TEGroupedMLP"),
     ],
-    ids=["bf16-ours", "bf16-grouped", "fp8-auto", "fp8-grouped"],
+    ids=["bf16-ours", "bf16-auto", "bf16-grouped", "fp8-auto", "fp8-grouped"],
 )
 def test_a_step_equals_stocks(world, precision, limit, experts, expected_class):
     pytest.importorskip("transformer_engine.pytorch")

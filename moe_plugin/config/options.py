@@ -4,7 +4,7 @@ Shape legend for the whole package: T tokens, H model width, N experts, K expert
 E experts on this rank, S rows that this rank's experts receive, J routes a row.
 """
 
-from dataclasses import field
+from dataclasses import field, fields
 from typing import Literal
 
 from moe_plugin import registry
@@ -14,7 +14,7 @@ from moe_plugin.config.schedules import Schedule, check_schedule, ever_positive
 from moe_plugin.errors import ConfigError
 
 Scope = Literal["instance", "local", "microbatch", "synchronized", "online_global", "exact_global"]
-Activation = Literal["swiglu", "geglu", "reglu", "silu", "gelu", "relu", "squared_relu"]
+Activation = Literal["swiglu", "geglu", "reglu", "quick_geglu", "situ_glu", "silu", "gelu", "relu", "squared_relu"]
 
 MAX_EXPERTS = 4096
 MAX_TOP_K = 64
@@ -131,9 +131,13 @@ class MoEConfig(Options):
     bias: Bias = field(default_factory=Bias)
     capacity: Capacity = field(default_factory=Capacity)
     dispatcher: str = "auto"
-    experts: Literal["auto", "triton", "grouped_mm", "torch", "transformer_engine", "megatron"] = "auto"
+    experts: str = "auto"
     kernels: KernelChoice = field(default=KernelChoice())
     triton: bool = True  # False turns off every Triton kernel, the router's and the sort's too.
+    activation_clamp: float | None = None  # Cuts the gate off above this, and the up values at both ends.
+    activation_offset: float = 0.0  # Added to the up values.
+    activation_cap: float | None = None  # The soft bound cap · tanh(x / cap) on SiTU's gate, or on an ungated input.
+    activation_up_cap: float | None = None  # The same on SiTU's up values.
 
     def check(self) -> None:
         self.require_range("hidden_size", 1, MAX_WIDTH)
@@ -152,11 +156,46 @@ class MoEConfig(Options):
             f"cannot carry capacity.policy={self.capacity.policy}; choose another dispatcher, or the dropless policy.",
         )
         self._check_kernels()
+        self._check_activation()
+
+    def _check_activation(self) -> None:
+        situ, settings = self.activation == "situ_glu", [str(self.activation)]
+        for name, applies in (
+            ("clamp", self.gated and not situ),
+            ("offset", self.gated),
+            ("gate_cap", situ or not self.gated),
+            ("up_cap", situ),
+        ):
+            key = f"activation_{name.removeprefix('gate_')}"
+            value = getattr(self, key)
+            self.require(key, name == "offset" or value is None or value > 0, "must be above 0, or null.")
+            self.require(key, applies or not value, f"has no meaning for activation={self.activation}; leave it out.")
+            settings += [f"{name}={value}"] * bool(value)
+        self.require(
+            "activation",
+            not situ or self.activation_cap is not None,
+            "needs activation_cap; Kimi K3 has activation_cap=4 and activation_up_cap=25.",
+        )
+        # Worked out here, because torch.compile holds floats as symbols, which it cannot format.
+        object.__setattr__(self, "_activation_text", " ".join(settings))
+
+    @property
+    def activation_text(self) -> str:
+        """The activation and its settings as the kernels take them, such as "swiglu clamp=10.0"."""
+        return self._activation_text  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def registered_experts(self) -> bool:
+        return self.experts not in registry.experts.reserved
 
     def _check_kernels(self) -> None:
+        object.__setattr__(self, "experts", registry.experts.canonical("experts", self.experts))
         self.require("experts", self.triton or self.experts != "triton", "contradicts triton=false; set experts=auto.")
         for product, name in self.kernels.named.items():
-            if self.experts in ("megatron", "transformer_engine"):
+            if self.experts in ("megatron", "transformer_engine") or self.registered_experts:
                 raise ConfigError(f"kernels.{product}={name} has no effect on experts={self.experts}; set it to auto.")
             if name.startswith("triton") and not self.triton:
                 raise ConfigError(f"kernels.{product}={name} contradicts triton=false; set it to auto.")

@@ -16,11 +16,11 @@ class LocalDispatcher:
     def start(self, x: Tensor, kept: KeptRoutes) -> Transfer:
         setup = self.setup
         slots = sort_slots(kept.experts, setup.num_experts, setup.reserved_rows(len(x)), backend=setup.backend)
-        return _InPlace(Work(x, kept.weights, slots))
+        return InPlace(Work(x, kept.weights, slots))
 
 
 @dataclass(frozen=True)
-class _InPlace:
+class InPlace:
     work: Work
 
     def wait(self) -> Work:

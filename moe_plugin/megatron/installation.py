@@ -49,6 +49,11 @@ def install(
     return rewrite(spec)
 
 
+def install_adopted(spec: Any, options: MoEConfig) -> Any:
+    """For a job that `adopt` has planned, and whose checkpoint has been checked."""
+    return _rewritten(spec, {"options": options, "check_checkpoints": False, "adopted": True})
+
+
 def foreign_parts(spec: Any) -> tuple[str, ...]:
     """What `install` would have to discard. A callable's result cannot be known before the model is built."""
     try:

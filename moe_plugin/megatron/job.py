@@ -15,13 +15,14 @@ from megatron.training import checkpointing
 from megatron.training.argument_utils import checkpoint_config_from_args
 from megatron.training.models import gpt
 
+from moe_plugin.agreement import first_answer
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
 from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.conventions import Conventions
 from moe_plugin.megatron.compat.versions import accepts, option
-from moe_plugin.megatron.installation import install
+from moe_plugin.megatron.installation import install_adopted
 from moe_plugin.megatron.modules.layer import PluginMoELayer
 
 SECOND_INSTALL = (
@@ -46,7 +47,15 @@ class Job:
 
     def installed(self, spec: Any) -> Any:
         options = self.adoption.options
-        return spec if options is None else install(spec, options, check_checkpoints=False)
+        if options is None:
+            return spec
+        # The job was planned before its ranks could talk, each from the table of tuned kernels on its own node.
+        if (first := first_answer("experts", options.experts)) != options.experts:
+            raise ConfigError(
+                f"experts=auto takes {options.experts} on this rank and {first} on another, since their tables of "
+                "tuned kernels differ; give every node the same table, or set experts by name."
+            )
+        return install_adopted(spec, options)
 
     def gpt_spec(self, model: gpt.GPTModelConfig, stock: Any, vp_stage: int | None) -> Any:
         """One chunk's spec, from the job's `stock` one or else Megatron's default. Megatron reuses it for MTP."""
@@ -100,6 +109,7 @@ def plan_job(
         max_tokens=_max_tokens(args, config),
         against_router=against_router,
         against_experts=[tied] * saved.tied_optimizer,
+        keep_ours=stacked,
     )
     mine = conventions.of_stock(config) if adoption.options is None else conventions.of_options(adoption.options)
     if check_checkpoint and saved.conventions:

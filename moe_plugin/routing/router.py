@@ -16,6 +16,7 @@ from moe_plugin.balancing.step import Model, modules_by_layer
 from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
+from moe_plugin.initialization import fill_normal
 from moe_plugin.routing.attach import balanced, call_context
 from moe_plugin.routing.autograd import FusedRoute, Selection, anchor_for
 from moe_plugin.routing.recording import Recording, Replay
@@ -23,8 +24,6 @@ from moe_plugin.routing.scores import Scores, score_function
 from moe_plugin_kernels import library
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.tracing import Handle, operator
-
-INIT_STD = 0.02
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Router(nn.Module):
         return self.balancer.options
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        fill_normal(self.weight)
 
     def forward(
         self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None, *, zeroed: bool = False

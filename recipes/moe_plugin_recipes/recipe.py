@@ -331,6 +331,7 @@ class Recipe(Options):
             "model.head_dim": model.head_size,
             "model.dense_width": self.dense_width if model.dense_layers else None,
             "model.latent_attention": model.latent_attention and asdict(model.latent_attention),
+            "moe.activation": moe.activation_text,
             "moe.merge": vars(moe.scales),
         }
 

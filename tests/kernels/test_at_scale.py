@@ -89,7 +89,8 @@ def test_a_captured_step_follows_new_routing():
 
 
 @GPU
-def test_tf32_is_used_when_torch_allows_it(monkeypatch):
+def test_tf32_is_used_when_torch_allows_it(request):
     problem = make_problem((300, 40), 2, 256, 128, torch.float32)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     assert 1e-5 < relative_error(step(problem)[0], solve(problem)[0]) < 1e-2

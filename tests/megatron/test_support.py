@@ -43,7 +43,6 @@ NEED_STOCK = {
     "experts": BOTH
     | {
         "activation_func": F.tanh,
-        "activation_func_clamp_value": 7.0,
         "add_bias_linear": True,
         "delay_wgrad_compute": True,
         "fp8": "hybrid",
@@ -137,11 +136,18 @@ def test_auto_gives_way_once_and_a_choice_is_refused(part, name, log):
     [
         {"fine_grained_activation_offloading": True, "offload_modules": ["expert_fc1"]},
         {"activation_func": F.gelu, "use_te_activation_func": True},
+        {"glu_linear_offset": 1.0, "bias_activation_fusion": True},  # Stock's fused SwiGLU ignores the offset.
     ],
 )
 def test_pairs_of_settings_that_need_stock_experts(settings):
     config = megatron(**settings)
     assert resolve(config_from_megatron(config), config).experts == "megatron"
+
+
+@pytest.mark.parametrize("named", [{}, {"activation_clamp": 7.0}])
+def test_a_clamped_activation_keeps_our_experts(named):
+    resolved = resolve(options(**named), megatron(activation_func_clamp_value=7.0))
+    assert (resolved.experts, resolved.activation_clamp) == ("auto", 7.0)
 
 
 @pytest.mark.parametrize("name", [name for name in LAPSING if name in FIELDS])
@@ -161,6 +167,7 @@ def test_superseded_mathematics_is_logged(log):
         ({}, {"moe_router_topk": 3}, "top_k=2 differs from Megatron's moe_router_topk=3"),
         ({}, {"moe_shared_expert_gate": True}, "moe_shared_expert_gate"),
         ({}, {"activation_func": F.gelu}, "geglu"),
+        ({"activation_clamp": 10.0}, {"activation_func_clamp_value": 7.0}, "differs from the 7.0"),
         ({"capacity": {"policy": "rank"}}, {"moe_expert_capacity_factor": 1.0}, "capacity.policy=dropless"),
         ({"merge": "equal_branch_mass", "dispatcher": "megatron"}, {"moe_shared_expert_overlap": True}, "unscaled"),
     ],

@@ -10,6 +10,7 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import build
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import support
+from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.translate import SCOPES, config_from_megatron
 
 Step = Literal["auto", "watch", "route", "compute"]
@@ -20,6 +21,7 @@ PARTS = ("router", "dispatcher", "experts")
 class Adoption:
     options: MoEConfig | None  # None if the layers stay stock
     held_back: dict[str, list[str]]  # part → the settings that keep Megatron's, where nobody chose
+    keeps_engine: str | None = None  # why Transformer Engine's grouped experts stay, though ours could run
 
     @property
     def step(self) -> str:
@@ -41,10 +43,12 @@ def adopt(
     max_tokens: int | None = None,
     against_router: Sequence[str] = (),
     against_experts: Sequence[str] = (),
+    keep_ours: bool = False,
 ) -> Adoption:
     """The furthest step that honours every setting of `config`. Only what `step` or `changes` name can be refused.
 
     `changes` are fields of `MoEConfig`, whose nested mappings may be partial. The caller may know further obstacles.
+    `keep_ours` says that the job resumes a run on our experts, so that `auto` does not turn to Transformer Engine's.
     """
     if not config.num_moe_experts:
         raise ConfigError("The job has no MoE layer to take over; give it --num-experts.")
@@ -93,7 +97,12 @@ def adopt(
         held_back.pop("dispatcher", None)  # The policy asks for one of ours, so `resolve` refuses.
     options = dataclasses.replace(options, **dict.fromkeys(held_back, "megatron"))  # type: ignore[arg-type]
     support.give_way("experts", options.experts, against["experts"])
-    adoption = Adoption(support.resolve(options, config), held_back)
+    keeps_engine = reason_to_keep_engine(options, config) if has_engine_experts(config) and not keep_ours else None
+    if step == "compute" and options.dispatcher == "megatron":
+        keeps_engine = None  # Only our experts can take the job to the step that was asked for.
+    if keeps_engine:
+        options = dataclasses.replace(options, experts="megatron")
+    adoption = Adoption(support.resolve(options, config, engine=False), held_back, keeps_engine)
     if step == "compute" and adoption.step != "compute":
         reasons = [reason for part in held_back for reason in held_back[part]] or ["the choice of Megatron's parts"]
         raise ConfigError(f"step=compute is ruled out by {'; '.join(dict.fromkeys(reasons))}. Leave step out.")

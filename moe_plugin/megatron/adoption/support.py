@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.schedules import ever_positive
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
+from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.compat.versions import HIDES_MTP, RESHARDS_BUCKETS, graphs_router, option, trainer_args
 from moe_plugin.notices import log_once, warn_once
 
@@ -44,14 +46,10 @@ _AGAINST_DISPATCHERS = (
 )
 _AGAINST_EXPERTS = (
     *_AGAINST_BOTH,
-    "activation_func_clamp_value",
-    "activation_func_tanh_clamp_scale",
-    "activation_func_tanh_clamp_scale_linear",
     "add_bias_linear",
     "delay_wgrad_compute",
     "fp4",
     "fp8",
-    "glu_linear_offset",
     "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "moe_ncclep_zero_copy",
@@ -74,8 +72,13 @@ _MEGATRON_NAMES = {
 }
 
 
-def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
-    """`options`, with `auto` replaced by `megatron` wherever a setting of `config` needs the stock part."""
+def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None = None) -> MoEConfig:
+    """`options`, with `auto` replaced by `megatron` wherever a setting of `config` needs the stock part.
+
+    With `engine`, stock's experts are Transformer Engine's grouped ones, which stay unless ours measured faster.
+    By default that is judged from the flags.
+    """
+    options = _with_megatrons_activation(options, config)
     _check_shape(options, config)
     if obstacles := against_router(options, config):
         raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
@@ -87,6 +90,10 @@ def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
         )
     dispatcher = give_way("dispatcher", options.dispatcher, obstacles)
     experts = give_way("experts", options.experts, against_experts(config))
+    engine = torch.cuda.is_available() and has_engine_experts(config) if engine is None else engine
+    if engine and experts == "auto" and (reason := reason_to_keep_engine(options, config)):
+        log_once(f"experts=auto keeps Transformer Engine's grouped experts, since {reason}.")
+        experts = "megatron"
     if dispatcher == "megatron" and config.moe_shared_expert_overlap and options.scales.shared != 1:
         raise ConfigError(
             "merge scales the shared expert, which Megatron's dispatcher adds unscaled under "
@@ -98,7 +105,7 @@ def resolve(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
     if experts not in STOCK_EXPERTS:
         recomputed = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
         _note_lapsed("experts", _settings_on(config, _TUNING_EXPERTS) + ["recompute_modules=moe_act"] * recomputed)
-    return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)  # type: ignore[arg-type]
+    return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)
 
 
 def against_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
@@ -141,7 +148,10 @@ def against_dispatchers(config: TransformerConfig) -> list[str]:
 def against_experts(config: TransformerConfig) -> list[str]:
     obstacles = _settings_on(config, _AGAINST_EXPERTS)
     if translate.activation_of(config) is None:
-        obstacles.append(f"activation_func={getattr(config.activation_func, '__name__', 'custom')}")
+        function = f"activation_func={getattr(config.activation_func, '__name__', 'custom')}"
+        obstacles.append(
+            " with ".join([function, *_settings_on(config, tuple(translate.ACTIVATION_SETTINGS.values()))])
+        )
     if (option(config, "expert_gtp_weight_remat_size") or 1) > 1:
         obstacles.append("expert_gtp_weight_remat_size")
     if config.fine_grained_activation_offloading:
@@ -196,9 +206,19 @@ def _check_shape(options: MoEConfig, config: TransformerConfig) -> None:
     for name, theirs in translate.shape_of(config).items():
         fix = f"differs from Megatron's {_MEGATRON_NAMES[name]}={theirs}; make them equal."
         options.require(name, getattr(options, name) == theirs, fix)
+    for name, theirs in (translate.activation_of(config) or {}).items():
+        source = translate.ACTIVATION_SETTINGS.get(name, "activation_func and gated_linear_unit")
+        fix = f"differs from the {theirs} of Megatron's {source}; make them equal."
+        options.require(name, getattr(options, name) == theirs, fix)
+
+
+def _with_megatrons_activation(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
+    """Options that release 0.1 could express need not repeat an activation that it could not."""
     theirs = translate.activation_of(config)
-    fix = f"differs from the {theirs} of Megatron's activation_func and gated_linear_unit; make them equal."
-    options.require("activation", theirs in (None, options.activation), fix)
+    if theirs is None or options.activation_text != options.activation or options.activation == "quick_geglu":
+        return options
+    newer = theirs["activation"] == "quick_geglu" or any(theirs[name] for name in translate.ACTIVATION_SETTINGS)
+    return dataclasses.replace(options, **theirs) if newer else options
 
 
 def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:

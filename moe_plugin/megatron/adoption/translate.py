@@ -4,13 +4,14 @@ from typing import Any
 
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.activations import squared_relu
+from megatron.core.activations import quick_gelu, squared_relu
+from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.config import Activation, Balance, BalanceLoss, Bias, MoEConfig, Scope
 from moe_plugin.config.merge import Scales
 from moe_plugin.errors import ConfigError
-from moe_plugin.megatron.compat.versions import PER_TOKEN_WEIGHS_SHARD, trainer_args
+from moe_plugin.megatron.compat.versions import FUSED_SWIGLU_CLAMPS, PER_TOKEN_WEIGHS_SHARD, option, trainer_args
 from moe_plugin.notices import warn_once
 
 SCOPES: dict[str, Scope] = {"aux_loss": "microbatch", "seq_aux_loss": "instance", "global_aux_loss": "online_global"}
@@ -18,10 +19,18 @@ _ACTIVATIONS: dict[tuple[Any, bool], Activation] = {
     (F.silu, True): "swiglu",
     (F.gelu, True): "geglu",
     (F.relu, True): "reglu",
+    (fused_bias_geglu.quick_gelu, True): "quick_geglu",  # Megatron has two, and fuses this one.
+    (quick_gelu, True): "quick_geglu",
     (F.silu, False): "silu",
     (F.gelu, False): "gelu",
     (F.relu, False): "relu",
     (squared_relu, False): "squared_relu",
+}
+ACTIVATION_SETTINGS = {
+    "activation_clamp": "activation_func_clamp_value",
+    "activation_offset": "glu_linear_offset",
+    "activation_cap": "activation_func_tanh_clamp_scale",
+    "activation_up_cap": "activation_func_tanh_clamp_scale_linear",
 }
 
 
@@ -34,8 +43,8 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     if not config.num_moe_experts:
         raise ConfigError("num_moe_experts is not set in Megatron's config, so there is no MoE layer to replace.")
     settings = shape_of(config) | selection_of(config)
+    settings |= activation_of(config) or {}  # Only stock experts run another one, and they read theirs.
     settings |= {
-        "activation": activation_of(config) or "swiglu",  # Only stock experts run another one, and they read theirs.
         "merge": Scales(routed=config.moe_router_topk_scaling_factor or 1.0),
         "z_loss_coeff": z_loss_of(config),
         "bias": bias_of(config),
@@ -68,10 +77,33 @@ def selection_of(config: TransformerConfig) -> dict[str, Any]:
     return {"score": score, "normalize": normalize, "num_groups": groups[0], "group_top_k": groups[1]}
 
 
-def activation_of(config: TransformerConfig) -> Activation | None:
-    if config.activation_func is F.gelu and config.use_te_activation_func:
-        return None  # Transformer Engine's is the tanh approximation.
-    return _ACTIVATIONS.get((config.activation_func, config.gated_linear_unit))
+def activation_of(config: TransformerConfig) -> dict[str, Any] | None:
+    """`activation` and its settings, or None if our experts would compute something else than stock's."""
+    name = _ACTIVATIONS.get((config.activation_func, config.gated_linear_unit))
+    if name is None or (config.activation_func is F.gelu and config.use_te_activation_func):
+        return None  # Transformer Engine's GELU is the tanh approximation.
+    settings = {key: option(config, theirs) for key, theirs in ACTIVATION_SETTINGS.items()}
+    clamp, offset, cap, _ = settings.values()
+    # Some of stock's paths ignore a setting. Such a job keeps them, and so keeps its mathematics.
+    fused = config.bias_activation_fusion or option(config, "use_transformer_engine_op_fuser")
+    if fused and name != "quick_geglu" and (offset or (clamp and not (name == "swiglu" and FUSED_SWIGLU_CLAMPS))):
+        return None
+    ignoring = config.use_te_activation_func or option(config, "moe_use_legacy_grouped_gemm")
+    if (clamp or offset) and (ignoring or not config.gated_linear_unit):
+        return None
+    return {"activation": "situ_glu" if cap and name == "swiglu" else name} | settings
+
+
+def megatron_activation(options: MoEConfig) -> dict[str, Any]:
+    """The inverse: the settings of a `TransformerConfig` with this activation."""
+    name = "swiglu" if options.activation == "situ_glu" else options.activation
+    function, gated = next(key for key, value in _ACTIVATIONS.items() if value == name)
+    settings = {"activation_func": function, "gated_linear_unit": gated}
+    for key, theirs in ACTIVATION_SETTINGS.items():
+        if getattr(options, key):
+            options.require(key, hasattr(TransformerConfig, theirs), "needs a newer Megatron-Core; install 0.21.")
+            settings[theirs] = getattr(options, key)
+    return settings
 
 
 def bias_of(config: TransformerConfig) -> Bias:

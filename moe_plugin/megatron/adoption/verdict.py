@@ -8,12 +8,13 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.config import MoEConfig
 from moe_plugin.megatron.adoption import translate
 from moe_plugin.megatron.adoption.choice import PARTS, Adoption
+from moe_plugin.megatron.adoption.experts import describe_kernels
 from moe_plugin.megatron.compat.versions import graphs_router
 
 
 def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
     """`monitor` says what became of the monitor, and `watched` whether it runs."""
-    rows = [(part, _part(adoption, part)) for part in PARTS] + ([("monitor", monitor)] if monitor else [])
+    rows = [(part, _part(adoption, part, config)) for part in PARTS] + ([("monitor", monitor)] if monitor else [])
     step = f"the {adoption.step.capitalize()} step" if adoption.ours or watched else "no step: the job runs as stock"
     lines = [f"moe-plugin takes {step}.", *_table(rows, "")]
     if graphs_router(config):
@@ -25,8 +26,8 @@ def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None 
         derived = translate.config_from_megatron(config)
         lines += ["The job's flags map to:", *_table(_mapped(derived, config), "-> ")]
         before, after = _flat(derived), _flat(adoption.options)
-        unmathematical = ("dispatcher", "experts", "capacity.max_tokens")
-        changed = [key for key in after if after[key] != before.get(key) and key not in unmathematical]
+        unmathematical = ("dispatcher", "experts", "kernels.", "triton", "capacity.max_tokens")
+        changed = [key for key in after if after[key] != before.get(key) and not key.startswith(unmathematical)]
         lines.append("Changed on request:" if changed else "The job's score, merge and balance strength stay.")
         lines += _table([(f"{key}={before.get(key)}", str(after[key])) for key in changed], "-> ")
         lines += _remaining_differences(adoption.options, config)
@@ -48,8 +49,12 @@ def _remaining_differences(ours: MoEConfig, config: TransformerConfig) -> list[s
     return [note for note, applies in notes.items() if applies]
 
 
-def _part(adoption: Adoption, part: str) -> str:
+def _part(adoption: Adoption, part: str, config: TransformerConfig) -> str:
     kind = getattr(adoption.options, part, "")
+    if part == "experts" and adoption.keeps_engine:
+        return f"Transformer Engine's, since {adoption.keeps_engine}"
+    if part == "experts" and part in adoption.ours and adoption.options:
+        return f"ours {describe_kernels(adoption.options, config)}"
     if part in adoption.ours:
         return f"ours ({kind})" if kind else "ours"
     if part in adoption.held_back:
@@ -78,6 +83,9 @@ def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]
         (flags("moe_router_num_groups", "moe_router_group_topk"), fields("num_groups", "group_top_k")),
         (flags("moe_router_topk_scaling_factor") or "no scaling factor", fields("merge.routed", "merge.shared")),
     ]
+    for key, setting in translate.ACTIVATION_SETTINGS.items():
+        if getattr(ours, key):
+            rows.append((flags(setting), fields("activation", key)))
     if config.moe_router_enable_expert_bias:
         rows.append((flags("moe_router_bias_update_rate"), fields("bias.rate")))
     for (kind, coeff), loss in zip(translate.stock_losses(config).items(), ours.balance.losses, strict=True):

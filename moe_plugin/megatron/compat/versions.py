@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import megatron.core
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -95,3 +96,5 @@ HIDES_MTP = _RELEASE == (0, 17)
 BLOCK_RECOMPUTE_KEEPS_PADDING = importlib.util.find_spec("megatron.core.recompute") is not None
 # Older versions give the packed sequence's boundaries to attention alone.
 MOE_SEES_PACKING = accepts(MoELayer.forward, "packed_seq_params")
+# 0.16's fused SwiGLU ignores activation_func_clamp_value.
+FUSED_SWIGLU_CLAMPS = accepts(weighted_bias_swiglu_impl, "clamp_value")

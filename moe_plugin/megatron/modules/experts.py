@@ -53,24 +53,21 @@ class StackedExperts(Experts):
         for parameter, axis, stride in ((self.w1, 1, self.halves), (self.w2, 2, 1)):
             set_tensor_model_parallel_attributes(parameter, True, axis, stride)
             vars(parameter)["allreduce"] = self.expert_group.size() == 1
+        self.config = config
         if config.perform_initialization and not self.w1.is_meta:
-            self._initialize(config)
+            self.reset_parameters()
         self.register_load_state_dict_pre_hook(_stack_stock_weights)
 
     def forward(self, rows: Tensor, layout: Tensor | SlotOrder, weights: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        """`layout` is our dispatchers' slot order, or a stock dispatcher's count of sorted rows for each expert."""
-        if isinstance(layout, Tensor):
-            layout, weights = _already_sorted(rows, layout), weights.reshape(-1, 1)
-        weights = weights.to(torch.promote_types(rows.dtype, torch.float32))
         # Megatron's FSDP allocates `main_grad` late, and collects ordinary gradients itself.
         main_grad = all(hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in (self.w1, self.w2))
-        return super().forward(Work(rows, weights, layout), main_grad), None
+        return super().forward(work_of(rows, layout, weights), main_grad), None
 
     def backward_dw(self) -> None:
         """Weight gradients are never delayed here."""
 
     @torch.no_grad()
-    def _initialize(self, config: TransformerConfig) -> None:
+    def reset_parameters(self) -> None:
         """Each expert is drawn whole from a seed of its own, so it does not depend on how experts are spread."""
         device, (hidden, width) = self.w1.device, (self.options.hidden_size, self.options.expert_width)
         seed = int(torch.randint(2**62, (), device="cpu")) + self.first_expert
@@ -83,8 +80,8 @@ class StackedExperts(Experts):
                     torch.empty(self.halves * width, hidden, device=device),
                     torch.empty(hidden, width, device=device),
                 )
-                config.init_method(w1)
-                config.output_layer_init_method(w2)
+                self.config.init_method(w1)
+                self.config.output_layer_init_method(w2)
                 self.w1[index] = w1.view(self.halves, shards, -1, hidden)[:, shard].flatten(0, 1)
                 self.w2[index] = w2.view(hidden, shards, -1)[:, shard]
 
@@ -158,6 +155,13 @@ def _joined(shape: torch.Size, pieces: list[Tensor]) -> Tensor:
     if one_storage and in_order:
         return first.detach().as_strided((shape.numel(),), (1,)).view(shape)
     return torch.cat([piece.detach() for piece in pieces]).view(shape)
+
+
+def work_of(rows: Tensor, layout: Tensor | SlotOrder, weights: Tensor) -> Work:
+    """`layout` is our dispatchers' slot order, or a stock dispatcher's count of sorted rows for each expert."""
+    if isinstance(layout, Tensor):
+        layout, weights = _already_sorted(rows, layout), weights.reshape(-1, 1)
+    return Work(rows, weights.to(torch.promote_types(rows.dtype, torch.float32)), layout)
 
 
 def _already_sorted(rows: Tensor, counts: Tensor) -> SlotOrder:

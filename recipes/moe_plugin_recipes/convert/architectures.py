@@ -46,7 +46,7 @@ class Architecture:
             "model.qkv_bias": model.qkv_bias and self.qkv_bias is False,
             "model.rope_fraction": model.rope_fraction < 1 and not self.partial_rope,
             "model.post_norm": model.post_norm != self.post_norm,
-            "moe.activation": moe.activation not in HIDDEN_ACTS,
+            "moe.activation": moe.activation_text not in HIDDEN_ACTS,
         }
         if self.router and not dense:
             groups = moe.group_top_k < moe.num_groups
@@ -87,8 +87,10 @@ class _OwnClass(Architecture):
     def obstacles(self, recipe: Recipe, biased: bool) -> Iterator[str]:
         if recipe.moe.score not in ("softmax", "topk_softmax", "sigmoid"):
             yield f"moe.score={recipe.moe.score}"
-        if recipe.moe.activation not in HIDDEN_ACTS | UNGATED_ACTS:
-            yield f"moe.activation={recipe.moe.activation}"
+        if recipe.moe.registered_experts:
+            yield f"moe.experts={recipe.moe.experts}"
+        if recipe.moe.activation_text not in HIDDEN_ACTS | UNGATED_ACTS:
+            yield f"moe.activation={recipe.moe.activation_text}"
 
 
 OWN_CLASS = _OwnClass("moe_plugin", "MoePluginForCausalLM", router=None)

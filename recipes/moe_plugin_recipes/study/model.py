@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_plugin import MoE, MoEConfig
-from moe_plugin.layer import INIT_STD
+from moe_plugin.initialization import INIT_STD
 from moe_plugin_recipes.study.settings import Training
 
 VOCABULARY = 256

@@ -32,7 +32,7 @@ def route_overlap(counts: Tensor, top_k: int) -> float:
 @torch.no_grad()
 def output_similarity(experts: Experts, x: Tensor) -> float:
     """The mean cosine between two routed experts' outputs on the same token of `x [T,H]`."""
-    activate, count = Activation(experts.options.activation), len(experts.w1)
+    activate, count = Activation.parse(experts.options.activation_text), len(experts.w1)
     total = torch.zeros_like(x)
     for w1, w2 in zip(experts.w1, experts.w2, strict=True):
         total += F.normalize(F.linear(activate(F.linear(x, w1)), w2), dim=1)

@@ -26,6 +26,8 @@ def initialize(model: GPTModel, seed: int, std: float) -> None:
     That place (key, layer and expert) is the one name for a matrix that no layout changes.
     """
     for shard in own_shards(model):
+        if ".experts.registered." in shard.key:  # A third party's module has initialised itself.
+            continue
         if shard.data.dim() == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)
             continue

@@ -5,8 +5,6 @@ import functools
 import importlib.util
 from typing import Any
 
-import torch.nn.functional as F
-from megatron.core.activations import squared_relu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig
@@ -16,6 +14,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.lightning import GPTModule
 from moe_plugin.megatron import install
+from moe_plugin.megatron.adoption.translate import megatron_activation
 from moe_plugin.megatron.compat.latent_attention import allow_local_latent_attention
 from moe_plugin_recipes.convert.weights import DTYPES
 from moe_plugin_recipes.recipe import Recipe
@@ -30,7 +29,6 @@ from moe_plugin_recipes.training.blocks import (
 )
 from moe_plugin_recipes.training.initialize import initialize
 
-_FUNCTIONS = {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu, "squared_relu": squared_relu}
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
     "moe": {"recompute_granularity": "selective", "recompute_modules": ["moe"]},
@@ -73,9 +71,8 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         qk_layernorm=bool(model.latent_attention.q_lora_rank if model.latent_attention else model.qk_norm),
         add_qkv_bias=model.qkv_bias,
         add_bias_linear=False,
-        gated_linear_unit=moe.gated,
-        activation_func=_FUNCTIONS.get(moe.activation) or getattr(F, moe.activation),
-        bias_activation_fusion=on_gpu and moe.activation == "swiglu",
+        **megatron_activation(moe),
+        bias_activation_fusion=on_gpu and moe.activation_text == "swiglu",
         hidden_dropout=model.dropout,
         attention_dropout=model.dropout,
         num_moe_experts=moe.num_experts,
