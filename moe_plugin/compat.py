@@ -164,3 +164,60 @@ def local_shard(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[slice, ...]]:
         local = tensor.to_local()
         starts = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]  # type: ignore[attr-defined]
     return local, tuple(slice(start, start + size) for start, size in zip(starts, local.shape, strict=True))
+
+
+class ExpertSlice(Tensor):
+    """In a state dict: one rank's experts `[E,...]`, which `torch.distributed.checkpoint` places in the whole stack.
+
+    That library takes a plain tensor to be the same on all ranks, and saves only one rank's. The three methods with
+    two underscores are its private `_Checkpointable` protocol. To everything else this is the rank's own tensor, and
+    it pickles as a plain one.
+    """
+
+    first: int
+    total: int
+    _COPIES = frozenset({"clone", "contiguous", "cpu", "detach", "empty_like", "pin_memory", "to", "zeros_like"})
+
+    @staticmethod
+    def of(tensor: Tensor, first: int, total: int) -> "ExpertSlice":
+        marked = tensor.as_subclass(ExpertSlice)
+        marked.first, marked.total = first, total
+        return marked
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        # An asynchronous save copies the state dict first. Its stager starts each copy with `new_empty([])`.
+        name = getattr(func, "__name__", "")
+        if args and isinstance(args[0], cls) and (name in cls._COPIES or (name == "new_empty" and not result.dim())):
+            return cls.of(result, args[0].first, args[0].total)
+        return result
+
+    def size(self, dim: int | None = None) -> Any:
+        """The library's load plan compares this with the size of the stored stack."""
+        whole = sys._getframe(1).f_code.co_name == "create_default_local_load_plan"
+        shape = torch.Size((self.total, *self.shape[1:])) if whole else self.shape
+        return shape if dim is None else shape[dim]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone())
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size((self.first, *[0] * (self.dim() - 1))), self.shape)]
+
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        (chunk,), whole = self.__create_chunk_list__(), torch.Size((self.total, *self.shape[1:]))
+        data = planner.TensorWriteData(chunk, metadata.TensorProperties.create_from_tensor(self), whole)
+        index = metadata.MetadataIndex(key, chunk.offsets)
+        return [planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)]
+
+    def __get_tensor_shard__(self, _: object) -> Tensor:
+        return self.as_subclass(Tensor)

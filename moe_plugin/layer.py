@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_plugin.balancing.scopes import Documents
-from moe_plugin.compat import data_parallel_wrapper
+from moe_plugin.compat import ExpertSlice, data_parallel_wrapper
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import FROZEN_CLASSES
 from moe_plugin.config.merge import Scales
@@ -43,6 +43,9 @@ class MoE(nn.Module):
         self.experts: Any = build_experts(config, count, self.first_expert)
         self.shared = SharedExpert(config) if config.shared_width else None
         self.reset_parameters()
+        if group_size(expert_group) > 1:
+            self.register_state_dict_post_hook(_mark_expert_slices)
+            self.register_load_state_dict_pre_hook(_unmark_expert_slices)
 
     @property
     def config(self) -> MoEConfig:
@@ -98,6 +101,19 @@ class MoE(nn.Module):
                 f"{wrapper} would mix up the experts of different ranks; drop expert_group, or use MegatronStrategy "
                 "for expert parallelism."
             )
+
+
+def _mark_expert_slices(layer: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    """So that a distributed checkpoint holds every rank's experts, and loads at any number of expert ranks."""
+    for key, tensor in state.items():
+        if key.startswith(f"{prefix}experts.") and type(tensor) is Tensor:
+            first = group_rank(layer.expert_group) * len(tensor)
+            state[key] = ExpertSlice.of(tensor, first, layer.config.num_experts)
+
+
+def _unmark_expert_slices(layer: nn.Module, state: dict[str, Any], *_: object) -> None:
+    """Loading with `assign=True` makes parameters of the given tensors."""
+    state.update({key: value.as_subclass(Tensor) for key, value in state.items() if isinstance(value, ExpertSlice)})
 
 
 def _documents(x: Tensor, document_ids: Tensor | None) -> Documents:
