@@ -1,13 +1,14 @@
 """A folder that all ranks write together. It appears whole or not at all, and later damage to it is found."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from moe_plugin.atomic import sync
@@ -25,12 +26,19 @@ def writing(folder: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError) as error:
-            if (cause := os_error_behind(error)) is None:
+            if isinstance(error, StorageError) or (cause := os_error_behind(error)) is None:
                 raise
             raise StorageError(
-                f"Checkpoint {str(folder)!r} cannot be written: {cause.strerror or cause}. Earlier checkpoints are "
-                "untouched; free some space, or mend the file system, and resume."
+                f"Checkpoint {str(folder)!r} cannot be written: {cause.strerror or cause}. {_advice(cause)}"
             ) from error
+
+
+def _advice(error: OSError) -> str:
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+        return "Its folder was moved or deleted while the run went on; put that back, and resume."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Earlier checkpoints are untouched; free some space, and resume."
+    return "Earlier checkpoints are untouched; mend the folder's permissions or its file system, and resume."
 
 
 def os_error_behind(error: BaseException | None) -> OSError | None:
@@ -41,8 +49,11 @@ def os_error_behind(error: BaseException | None) -> OSError | None:
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Collective. An empty draft to fill under `writing`, which reaches the disk before it becomes `folder`."""
+def staged(folder: Path, before_publish: Callable[[], None] | None = None) -> Iterator[Path]:
+    """Collective. An empty draft to fill under `writing`, which reaches the disk before it becomes `folder`.
+
+    Rank 0 calls `before_publish` just before that. A `StorageError` from it stops the save on every rank.
+    """
     draft, leads = folder.with_name(f".{folder.name}.partial"), group_rank(world_group()) == 0
     try:
         with writing(folder):
@@ -59,6 +70,8 @@ def staged(folder: Path) -> Iterator[Path]:
                     raise OSError(f"rank 0 cannot see {unseen[0]}, so the ranks do not share this folder")
                 (draft / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True), encoding="utf-8")
                 sync(draft / CHECKSUMS, draft)
+                if before_publish is not None:
+                    before_publish()
                 _publish(draft, folder)
     except StorageError:
         if leads:  # Every rank has stopped writing, and the draft may be what fills the disk.

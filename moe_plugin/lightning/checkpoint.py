@@ -1,7 +1,7 @@
 """A checkpoint folder: Megatron's distributed checkpoint under stock keys, plus `trainer.pt` with Lightning's state."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
 
 from moe_plugin import storage
@@ -17,15 +17,22 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import failing_together, gathered_objects, world_group
 from moe_plugin.lightning.optimizer import OptimizerAdapter
 from moe_plugin.megatron.checkpoint import conventions
-from moe_plugin.megatron.checkpoint.optimizer_state import METADATA, OptimizerShards, parts_of
-from moe_plugin.megatron.checkpoint.shards import write_shards
+from moe_plugin.megatron.checkpoint.optimizer_state import METADATA, OptimizerBlocks, parts_of
+from moe_plugin.megatron.checkpoint.shards import SavedShards, write_shards
+from moe_plugin.megatron.compat.checkpoints import stores_remainders
 
 FORMAT_VERSION = 1
 TRAINER_FILE = "trainer.pt"
 _BIAS = ".router.expert_bias"
 
 
-def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None) -> None:
+def save(
+    folder: Path,
+    state: dict[str, Any],
+    chunks: Sequence[nn.Module],
+    optimizer: OptimizerAdapter | None,
+    before_publish: Callable[[], None] | None = None,
+) -> None:
     """Collective. `folder` appears whole or not at all."""
     with failing_together(ConfigError):
         if folder.exists() and not is_ours(folder) and (folder.is_file() or any(folder.iterdir())):
@@ -34,11 +41,11 @@ def save(folder: Path, state: dict[str, Any], chunks: Sequence[nn.Module], optim
     _require_finite(folder, chunks)
     shards = model_shards(chunks)
     state = state | {"moe_plugin": {"version": FORMAT_VERSION, "optimizer": optimizer and _summary(optimizer)}}
-    if optimizer is not None:
-        shards["optimizer"] = OptimizerShards(optimizer.inner, shards, optimizer.updates, loading=False).shards
-    metadata = METADATA | conventions.metadata_of(chunks)
-    with storage.staged(folder) as draft:
-        write_shards(shards, draft, folder, metadata)
+    with failing_together(ConfigError):
+        blocks = [] if optimizer is None else OptimizerBlocks(optimizer.inner, shards, optimizer.updates).blocks
+    shards["content_metadata"] = METADATA | conventions.metadata_of(chunks)
+    with storage.staged(folder, before_publish) as draft:
+        write_shards(shards, blocks, draft, folder)
         with storage.writing(folder):
             if dist.get_rank() == 0:
                 with open(draft / TRAINER_FILE, "wb") as file:
@@ -98,19 +105,18 @@ def load(
         raise ConfigError(
             f"{str(folder)!r} is not a Megatron distributed checkpoint; give the folder with metadata.json."
         )
-    shards = _fitted(model_shards(chunks), folder, chunks)
+    stored, common = SavedShards(folder), dist_checkpointing.load_common_state_dict(str(folder))
+    shards, state = _fitted(model_shards(chunks), stored.tensors, folder), None
     with failing_together(ConfigError):
-        conventions.check_model(chunks, dist_checkpointing.load_content_metadata(str(folder)) or {})
-    state = None
-    if optimizer is not None and saved is not None:
-        for key in ("optimizer", "use_distributed_optimizer", "fp16", "bf16"):
-            if saved[key] != (live := getattr(optimizer.inner.config, key)):
-                raise ConfigError(
-                    f"{key}={live} cannot resume optimizer state saved with {key}={saved[key]}; set it back."
-                )
-        state = OptimizerShards(optimizer.inner, shards, saved["updates"], loading=True)
-        shards["optimizer"] = state.shards
-    loaded = dist_checkpointing.load(shards, str(folder))
+        conventions.check_model(chunks, dist_checkpointing.load_content_metadata(preloaded_state_dict=common) or {})
+        if optimizer is not None and saved is not None:
+            for key, live in _kind(optimizer).items():
+                if saved.get(key, live) != live:
+                    raise ConfigError(
+                        f"{key}={live} cannot resume optimizer state saved with {key}={saved[key]}; set it back."
+                    )
+            state = OptimizerBlocks(optimizer.inner, shards, saved["updates"])
+        loaded = stored.read(shards, state.blocks if state else [], common)
     for index, chunk in enumerate(chunks):
         chunk.load_state_dict(loaded[_chunk_key(index, len(chunks))])
     if optimizer is None:
@@ -118,7 +124,7 @@ def load(
     if state is None or saved is None:
         optimizer.inner.reload_model_params()
         return
-    state.restore(loaded["optimizer"])
+    state.restore()
     optimizer.updates = saved["updates"]
     for part in parts_of(optimizer.inner):
         if saved["grad_scaler"] and part.grad_scaler:
@@ -135,16 +141,22 @@ def _chunk_key(index: int, chunks: int) -> str:
 
 
 def _summary(optimizer: OptimizerAdapter) -> dict[str, Any]:
-    scaler, config = getattr(parts_of(optimizer.inner)[0], "grad_scaler", None), optimizer.inner.config
+    scaler = optimizer.grad_scaler
+    return _kind(optimizer) | {"updates": optimizer.updates, "grad_scaler": scaler and scaler.state_dict()}
+
+
+def _kind(optimizer: OptimizerAdapter) -> dict[str, Any]:
+    """The settings that decide which tensors the optimizer's state has, and what they mean."""
+    config = optimizer.inner.config
     kind = {key: getattr(config, key) for key in ("optimizer", "use_distributed_optimizer", "fp16", "bf16")}
-    return kind | {"updates": optimizer.updates, "grad_scaler": scaler and scaler.state_dict()}
+    return kind | {"store_param_remainders": stores_remainders(config)}
 
 
-def _fitted(shards: dict[str, Any], folder: Path, chunks: Sequence[nn.Module]) -> dict[str, Any]:
+def _fitted(shards: dict[str, Any], stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`shards`, less a bias that the checkpoint lacks and so starts at zero. Any other mismatch stops every rank."""
-    stored = dist_checkpointing.load_tensors_metadata(str(folder))
-    built = model_shards(chunks)
-    apply_factories(built)
+    # The experts of a layer, or of all layers, are many entries with one key and one global shape.
+    one_a_key = {s.key: s for s in nested_values(shards) if isinstance(s, ShardedTensor | ShardedTensorFactory)}
+    built = [s.build() if isinstance(s, ShardedTensorFactory) else s for s in one_a_key.values()]
     mine = {
         s.key: (s.global_shape, s.allow_shape_mismatch) for s in nested_values(built) if isinstance(s, ShardedTensor)
     }
@@ -155,8 +167,8 @@ def _fitted(shards: dict[str, Any], folder: Path, chunks: Sequence[nn.Module]) -
         if not key.startswith(("optimizer.", "chained_")):
             raise ConfigError(f"{str(folder)!r} has {key}, and this model does not; use the saved model's shape.")
     for key, (shape, flexible) in sorted(wanted.items()):
-        found = stored[key].global_shape if key in stored else None
-        if not (key.endswith(_BIAS) if found is None else flexible or tuple(found) == tuple(shape)):
+        found = tuple(stored[key].size) if key in stored else None
+        if not (key.endswith(_BIAS) if found is None else flexible or found == tuple(shape)):
             raise ConfigError(
                 f"{key} is {tuple(shape)} here and {found} in {str(folder)!r}; use the saved model's shape."
             )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,16 +13,29 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from moe_plugin.errors import ConfigError
-from moe_plugin.lightning.microbatches import Batch
+from moe_plugin.lightning.batches import Batch, hidden_pairs
+from moe_plugin.megatron.compat.losses import allow_masked_mtp_labels, applies_attention_mask
+from moe_plugin.notices import warn_once
 
-if TYPE_CHECKING:
-    from moe_plugin.lightning.strategy import MegatronStrategy
+_USED = {"tokens", "input_ids", "labels", "position_ids", "loss_mask", "padding_mask", "attention_mask"}
+
+
+class _Strategy(Protocol):
+    """What the module needs of `MegatronStrategy`."""
+
+    optimizer: Any
+    step_metrics: dict[str, float]
+
+    def run_schedule(self, batch: Batch, training: bool) -> tuple[float, float]: ...
+
+    def require_finite(self) -> None: ...
 
 
 class GPTModule(LightningModule):
     """Trains under `MegatronStrategy`. One Lightning batch is one data replica's share of an optimizer step.
 
-    A batch has `tokens` and `labels`, and optionally `loss_mask` and `padding_mask`, all `[batch, sequence]`.
+    A batch has `tokens` and their next-token `labels`, or transformers' `input_ids`, and optionally `loss_mask`,
+    `padding_mask`, `attention_mask` and `position_ids`, all `[batch, sequence]`. A negative label is skipped.
 
     Args:
         config: Megatron's config, which also gives the parallel layout and the precision.
@@ -52,12 +65,12 @@ class GPTModule(LightningModule):
         self._tokens = 0.0  # in the current step, on all ranks
 
     @property
-    def _strategy(self) -> "MegatronStrategy":
+    def _strategy(self) -> _Strategy:
         if not hasattr(self.trainer.strategy, "run_schedule"):
             raise ConfigError(
                 "GPTModule needs Trainer(strategy=MegatronStrategy(...)); other strategies mix up experts."
             )
-        return cast("MegatronStrategy", self.trainer.strategy)
+        return cast(_Strategy, self.trainer.strategy)
 
     @override
     def setup(self, stage: str) -> None:
@@ -74,11 +87,32 @@ class GPTModule(LightningModule):
             # Lightning makes the GPU the default device here. Megatron names its devices, and means the CPU otherwise.
             with torch.device("cpu"):
                 self.chunks.append(self.build(pre_process=first, post_process=last, vp_stage=stage))
+            allow_masked_mtp_labels(self.chunks[-1])
 
     def token_losses(self, chunk: nn.Module, microbatch: Batch) -> Tensor:
         """Cross-entropies `[batch, sequence]` on the last stage, and hidden states before. Override at will."""
-        padding = {"padding_mask": microbatch["padding_mask"]} if "padding_mask" in microbatch else {}
-        return chunk(microbatch["tokens"], microbatch["position_ids"], None, labels=microbatch["labels"], **padding)
+        for name in sorted(microbatch.keys() - _USED):
+            if name.startswith(("cu_seq", "packed_seq")):
+                raise ConfigError(
+                    f"{name} would be ignored, and documents would see each other; override token_losses."
+                )
+            warn_once(f"GPTModule does not use the batch's {name}. To use it, override token_losses.")
+        # The model itself adds the losses of multi-token prediction, and so needs the loss mask for those.
+        names = ["labels", "padding_mask"] + ["loss_mask"] * bool(self.config.mtp_num_layers)
+        given = {name: microbatch[name] for name in names if name in microbatch}
+        return chunk(microbatch["tokens"], microbatch["position_ids"], self._attention_mask(chunk, microbatch), **given)
+
+    def _attention_mask(self, chunk: nn.Module, microbatch: Batch) -> Tensor | None:
+        """None for causal attention. A `[batch, sequence]` mask needs no more, as its padding has been moved last."""
+        mask = microbatch.get("attention_mask")
+        if mask is None or mask.ndim == 2 or (hidden := hidden_pairs(mask)) is None:
+            return None
+        if not applies_attention_mask(chunk):
+            raise ConfigError(
+                "attention_mask hides more than the future, which this model's causal attention would ignore; give "
+                "the spec attn_mask_type=arbitrary, or for padding alone give a [batch, sequence] mask."
+            )
+        return hidden
 
     @override
     def configure_optimizers(self) -> Any:

@@ -67,6 +67,7 @@ class MegatronStrategy(DDPStrategy):
         self.step_metrics: dict[str, float] = {}  # of the last optimizer step, the same on all ranks
         self.non_finite: str | None = None  # where the last step's router input was not finite, likewise
         self.termination = Termination()
+        self.before_publish: Callable[[], None] | None = None  # called on rank 0 before a checkpoint gets its name
         self._wrapped: list[Any] = []  # the module's chunks as Megatron's schedule takes them
         self._wrapped_for: GPTModule | None = None
 
@@ -140,7 +141,9 @@ class MegatronStrategy(DDPStrategy):
 
     def run_schedule(self, batch: Batch, training: bool) -> tuple[float, float]:
         """Forward, and backward if `training`, over a batch. Returns all ranks' mean loss and their token count."""
-        module, parts = self._module, microbatches.split(batch, self.micro_batch_size)
+        module = self._module
+        vocab_size = getattr(module.chunks[0], "vocab_size", None)
+        parts = microbatches.split(batch, self.micro_batch_size, module.config, vocab_size, self.root_device)
         if training:
             self._begin_step(len(parts))
         # Megatron caches tensors across calls, so none may be made in inference mode.
@@ -150,23 +153,23 @@ class MegatronStrategy(DDPStrategy):
                 data_iterator=[iter(parts) for _ in self._wrapped],
                 model=self._wrapped,
                 num_microbatches=len(parts),
-                seq_length=batch["tokens"].shape[1],
+                seq_length=parts[0].entries["tokens"].shape[1] * module.config.context_parallel_size,
                 micro_batch_size=self.micro_batch_size,
                 forward_only=not training,
             )
         # Only the last stage has losses, once on each tensor rank. All else that the ranks must agree on goes along.
-        total = sum(sums, torch.zeros(2, dtype=torch.float64, device=self.root_device))
+        total = sum(sums, torch.zeros(3, dtype=torch.float64, device=self.root_device))
         counted = [balancer.counters.non_finite for balancer in self._step.balancers.values()] if training else []
         broken = torch.stack(counted).sum() if counted else total.new_zeros(())
         total = torch.stack([*total, broken.double(), total.new_full((), self.termination.signalled)])
         dist.all_reduce(total)
-        loss, tokens, non_finite, signals = total.tolist()
+        loss, weight, tokens, non_finite, signals = total.tolist()
         if training and self.optimizer is not None:
             self.optimizer.withheld = non_finite > 0
         self.termination.agreed = signals > 0
         # A validation within a fit runs to its end, so that the step's log is whole.
         self.termination.tell(module.trainer, now=training or module.trainer.state.fn != TrainerFn.FITTING)
-        return loss / max(tokens, 1), tokens / module.config.tensor_model_parallel_size
+        return loss / (weight or 1), tokens / module.config.tensor_model_parallel_size
 
     def require_finite(self) -> None:
         """The step has changed nothing, and its callbacks have had their turn to record it."""
@@ -205,6 +208,9 @@ class MegatronStrategy(DDPStrategy):
         self.non_finite = describe_non_finite({n: int(r.non_finite) for stage in stages for n, r in stage.items()})
         self.step_metrics = {"grad_norm": self.optimizer.grad_norm, "lr": self._rates.get_lr({})}
         self.step_metrics |= {name: value.item() for name, value in summarize(reports).items()}
+        number, trainer = self._module.global_step + 1, self._module.trainer
+        last_batch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        self.optimizer.require_progress(number, last=number == trainer.max_steps or last_batch)
         return loss
 
     @property
@@ -235,7 +241,7 @@ class MegatronStrategy(DDPStrategy):
             raise ConfigError("MegatronStrategy takes no storage_options; it writes a folder on a shared file system.")
         self._gather_parameters()
         optimizer = self.optimizer if checkpoint.get("optimizer_states") else None
-        folder.save(Path(self.broadcast(str(filepath))), checkpoint, self._chunks, optimizer)
+        folder.save(Path(self.broadcast(str(filepath))), checkpoint, self._chunks, optimizer, self.before_publish)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from moe_plugin.lightning.compat import replace_sigterm_handler, set_received_sigterm
+
 
 class Termination:
     """Takes the place of Lightning's handler, which starts a collective of its own wherever the signal finds a rank."""
@@ -15,11 +17,11 @@ class Termination:
     def listen(self, trainer: Trainer) -> None:
         """Call this before Lightning registers its handlers."""
         self.signalled = self.agreed = False
-        trainer._signal_connector._sigterm_notifier_fn = self._note  # type: ignore[method-assign,assignment]
+        replace_sigterm_handler(trainer, self._note)
 
     def _note(self, *_: Any) -> None:
         self.signalled = True
 
     def tell(self, trainer: Trainer, now: bool = True) -> None:
         """Lightning raises `SIGTERMException` after the batch, unless that is put off."""
-        trainer._signal_connector.received_sigterm = self.agreed and now
+        set_received_sigterm(trainer, self.agreed and now)

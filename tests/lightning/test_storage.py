@@ -63,7 +63,19 @@ def test_a_failed_overwrite_leaves_the_old_folder_and_no_draft(tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_folder_that_vanishes_is_not_blamed_on_space(tmp_path):
+    folder = tmp_path / "run" / "one"
+    with (
+        pytest.raises(StorageError, match="moved or deleted while the run went on"),
+        storage.staged(folder) as draft,
+        storage.writing(folder),
+    ):
+        folder.parent.rename(tmp_path / "elsewhere")
+        (draft / "shard").write_bytes(b"new")
+
+
 def test_a_removal_spares_what_a_link_points_to_and_never_ends_a_run(tmp_path, caplog, monkeypatch):
+    caplog.set_level("WARNING", storage.logger.name)  # Commands that ran in this process have set their own level.
     monkeypatch.setattr(storage.logger, "handlers", [caplog.handler])
     archived, stuck, plain = (save(tmp_path / name) for name in ("archived", "stuck", "plain"))
     (tmp_path / "link").symlink_to(archived)

@@ -1,18 +1,28 @@
-"""A Megatron optimizer's tensors in model space, so that they load under any layout.
+"""A Megatron optimizer's tensors as blocks of tensors shaped like the model's, so that they load under any layout.
 
-Only tensors go through Megatron's checkpoint, under its own keys. The rest of its state dict is shaped by the layout:
-there is no separate expert optimizer on one expert rank, for one. So hyperparameters stay those of the live optimizer,
-and the caller keeps the number of updates.
+The keys and shapes are those of Megatron's `fully_reshardable` format. Megatron gathers the whole state on every rank
+to write that; here each rank describes the slices that it already holds, and nothing is copied or sent.
+
+Only tensors are stored. The rest of an optimizer's state dict is shaped by the layout: there is no separate expert
+optimizer on one expert rank, for one. So hyperparameters stay those of the live optimizer, and the caller keeps the
+number of updates.
 """
 
-import itertools
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedBase
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
+
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.checkpoint.blocks import Block, boxes_of_range
+from moe_plugin.megatron.compat.checkpoints import create_optimizer_state, optimizer_slices, set_optimizer_slice
 
 METADATA = {"distrib_optim_sharding_type": "fully_reshardable", "chained_optim_avoid_prefix": True}
 
@@ -24,44 +34,72 @@ def parts_of(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
     return [p for p in live if (p.buffers if isinstance(p, DistributedOptimizer) else p.get_parameters())]
 
 
-class OptimizerShards:
-    """`shards` is a sharded state dict to save, or to load into and then hand to `restore`."""
+class OptimizerBlocks:
+    """`blocks` are views of this rank's state. Save them, or load into them and then call `restore`."""
 
-    def __init__(self, optimizer: MegatronOptimizer, model: dict[str, Any], updates: int, loading: bool) -> None:
-        self._updates = updates
-        self._states = [(part, _sharded_state(part, model, updates, loading)) for part in parts_of(optimizer)]
-        leaves = [leaf for _, state in self._states for leaf in nested_values(state) if isinstance(leaf, ShardedBase)]
-        self._tensors = [leaf.data for leaf in leaves]
-        self.shards = {str(index): leaf for index, leaf in enumerate(leaves)}
-        self._places = {id(leaf): index for index, leaf in enumerate(leaves)}
+    def __init__(self, optimizer: MegatronOptimizer, model: dict[str, Any], updates: int) -> None:
+        kinds = ShardedTensor | ShardedTensorFactory
+        entries = {id(entry.data): entry for entry in nested_values(model) if isinstance(entry, kinds)}
+        self.blocks: list[Block] = []
+        self._copies = []
+        for part in parts_of(optimizer):
+            create_optimizer_state(part)
+            _set_updates(part.optimizer, updates)
+            sliced = isinstance(part, DistributedOptimizer)
+            for parameter, start, state in optimizer_slices(part) if sliced else _whole_states(part):
+                if (entry := entries.get(id(parameter))) is None:
+                    raise ConfigError(
+                        f"A trained parameter of shape {tuple(parameter.shape)} is not in the model's "
+                        "sharded_state_dict; hand it over there itself, with keep_vars=True."
+                    )
+                state = {name: tensor for name, tensor in state.items() if name != "step"}
+                # A replica id is (pipeline, tensor, data). Data-parallel ranks hold different slices, so all write.
+                replica = (
+                    (*entry.replica_id[:2], part.distributed_optimizer_instance_id) if sliced else entry.replica_id
+                )
+                self.blocks += _blocks(entry, start, state, is_main_replica(replica))
+                if sliced and part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8:
+                    self._copies.append((part, parameter, state))
 
     @torch.no_grad()
-    def restore(self, loaded: dict[str, Tensor]) -> None:
-        for index, tensor in enumerate(self._tensors):
-            tensor.copy_(loaded[str(index)])
-        for part, state in self._states:
-            if isinstance(part, DistributedOptimizer):
-                # Its shards are whole parameters, of which it keeps a slice. 0.16 fails on a step count among them.
-                for moments in part.optimizer.state.values():
-                    moments.pop("step", None)
-                whole = dict_list_map_outplace(lambda leaf: self._tensors[self._places[id(leaf)]], state)
-                part.load_parameter_state_from_fully_reshardable(whole)
-            _set_updates(part.optimizer, self._updates)
+    def restore(self) -> None:
+        for part, parameter, state in self._copies:
+            set_optimizer_slice(part, parameter, state)
 
 
-def _sharded_state(part: MegatronOptimizer, model: dict[str, Any], updates: int, loading: bool) -> dict[Any, Any]:
-    # An optimizer creates its state in its first step.
-    if part.init_state_fn is not None:
-        part.init_state_fn(part.optimizer, part.config)
-    elif part.config.sgd_momentum:
-        for parameter in part.get_parameters():
-            part.optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
-    _set_updates(part.optimizer, updates)
-    if not isinstance(part, DistributedOptimizer):
-        return part.sharded_state_dict(model)
-    state = part.sharded_param_state_fully_reshardable(model, loading, METADATA)
-    _skip_bucket_padding(part, state)
-    return state
+def _whole_states(part: MegatronOptimizer) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+    """As `optimizer_slices`, for a plain optimizer. In half precision it steps an fp32 copy of each parameter."""
+    halves = {id(p.main_param): p for group in getattr(part, "float16_groups", ()) for p in group}
+    for stepped in part.get_parameters():
+        state = part.optimizer.state[stepped] | ({"fp32_param": stepped} if id(stepped) in halves else {})
+        yield halves.get(id(stepped), stepped), 0, state
+
+
+def _blocks(entry: Any, start: int, state: dict[str, Tensor], writes: bool) -> Iterator[Block]:
+    """Places each tensor of `state`, a flat slice from `start` of the parameter that `entry` describes."""
+    flat = {name: tensor.detach().view(-1) for name, tensor in state.items()}
+    end = start + max(map(len, flat.values()), default=0)
+    for first, shard in _shards_of(entry):
+        shape, lead = tuple(shard.local_shape), shard.prepend_axis_num
+        position = max(start, first)
+        for within, size in boxes_of_range(shape, position - first, min(end - first, math.prod(shape))):
+            offset = (*shard.global_offset[:lead], *map(operator.add, shard.global_offset[lead:], within))
+            low, position = position - start, position + math.prod(size)
+            for name, tensor in flat.items():
+                key, data = f"optimizer.state.{name}.{shard.key}", tensor[low : position - start].view(size)
+                yield Block(key, tuple(shard.global_shape), offset, data, writes, shard.allow_shape_mismatch)
+
+
+def _shards_of(entry: Any) -> list[tuple[int, ShardedTensor]]:
+    """The shards that a parameter is saved as, such as its gate and up rows, each with its flat start in it."""
+    if isinstance(entry, ShardedTensor):
+        return [(0, entry)]
+    # The stand-in starts at offset 1 of its storage, so that a copy of it, which starts at 0, is not taken for a view.
+    stand_in = torch.empty(entry.data.numel() + 1, device="meta")[1:].view(entry.data.shape)
+    shards = list(nested_values([dataclasses.replace(entry, data=stand_in).build()]))
+    if not all(shard.data.is_contiguous() and shard.data.storage_offset() for shard in shards):
+        raise ConfigError(f"{entry.key} is not saved as runs of its rows, so its optimizer state cannot be saved.")
+    return [(shard.data.storage_offset() - 1, shard) for shard in shards]
 
 
 def _set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
@@ -72,21 +110,3 @@ def _set_updates(optimizer: torch.optim.Optimizer, updates: int) -> None:
     elif not isinstance(optimizer, torch.optim.SGD):
         for group in optimizer.param_groups:
             group["step"] = updates
-
-
-def _skip_bucket_padding(part: DistributedOptimizer, state: dict[int, dict[str, Any]]) -> None:
-    """Point each parameter's shards at its own stretch of the gathered state.
-
-    The gather leaves out each bucket's padding, but 0.16 cuts it at offsets that include the padding, which scrambles
-    every bucket after the first. In versions that cut correctly, this changes nothing.
-    """
-    shards = iter(state.values())
-    for buffer in part.buffers:
-        padding = [0, *itertools.accumulate(b.grad_data.numel() - b.numel_unpadded for b in buffer.buckets)]
-        gathered: dict[str, Tensor] = {}
-        for (start, end, bucket), by_kind in zip(buffer.param_index_map.values(), shards, strict=False):
-            for kind, shard in by_kind.items():
-                # The first parameter lies at the start of the first bucket, so it is a true view of the whole.
-                whole = gathered.setdefault(kind, shard.data)
-                offset = whole.storage_offset() + start - padding[bucket]
-                shard.data = whole.as_strided((end - start,), (1,), offset).view(shard.data.shape)

@@ -90,6 +90,8 @@ PER_TOKEN_WEIGHS_SHARD = _RELEASE < (0, 19)
 RESHARDS_BUCKETS = _RELEASE >= (0, 21)
 # On a stage without MoE layers, 0.16 leaves no room for multi-token prediction's in the loss tracker.
 TRACKER_COUNTS_MTP = _RELEASE >= (0, 17)
+# 0.16's multi-token prediction divides by zero in a microbatch whose labels are all masked. 0.21's does not.
+MTP_ALLOWS_NO_LABELS = _RELEASE >= (0, 21)
 # 0.17 tells its own class that it serves multi-token prediction, but no subclass.
 HIDES_MTP = _RELEASE == (0, 17)
 # Before recompute had a module of its own, its block method gave the padding mask to the recomputed layers alone.

@@ -1,10 +1,12 @@
 """Reads single weights out of a Megatron distributed checkpoint, in one process and without Megatron."""
 
+import functools
 import io
+import itertools
 import math
 import pickle
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,15 @@ class _Piece:
     length: int
     offset: Shape  # within the weight
     shape: Shape
+    row: int | None = None  # its place among the layers or experts that were saved together
 
     def saved(self) -> io.BytesIO:
         with open(self.file, "rb") as file:
             file.seek(self.start)
             return io.BytesIO(file.read(self.length))
+
+    def tensors(self) -> Tensor:
+        return torch.load(self.saved(), map_location="cpu", weights_only=True).detach().reshape(-1, *self.shape)
 
 
 class Checkpoint:
@@ -36,6 +42,7 @@ class Checkpoint:
         self.folder = folder
         self.shapes: dict[str, Shape] = {}
         self._pieces: dict[str, list[_Piece]] = {}
+        self._recent = functools.lru_cache(16)(_Piece.tensors)  # Only small weights are saved together.
         self._common: _Piece | None = None
         try:
             with open(folder / ".metadata", "rb") as file:
@@ -56,10 +63,14 @@ class Checkpoint:
             if key.startswith(("optimizer.", "chained_")) or "chunks" not in (tensor.state or {}):
                 continue
             for chunk in tensor.state["chunks"]:
-                name, offset = locate(key, chunk.state["offsets"])
-                place, shape = places[key, chunk.state["offsets"]], chunk.state["sizes"][-len(offset) :]
-                self.shapes[name] = tensor.state["size"][-len(offset) :]
-                self._pieces.setdefault(name, []).append(self._piece(place, offset, shape))
+                offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
+                lead = len(offsets) - len(locate(key, offsets)[1])
+                piece = self._piece(places[key, offsets], offsets[lead:], sizes[lead:])
+                held = list(itertools.product(*(range(offsets[i], offsets[i] + sizes[i]) for i in range(lead))))
+                for row, leading in enumerate(held):
+                    name, _ = locate(key, (*leading, *piece.offset))
+                    self.shapes[name] = tensor.state["size"][lead:]
+                    self._pieces.setdefault(name, []).append(replace(piece, row=row) if len(held) > 1 else piece)
         for name, pieces in self._pieces.items():
             if sum(math.prod(piece.shape) for piece in pieces) != math.prod(self.shapes[name]):
                 raise ValueError(f"parts of {name} are missing")
@@ -95,7 +106,9 @@ class Checkpoint:
 
     def _load(self, piece: _Piece) -> Tensor:
         try:
-            return torch.load(piece.saved(), map_location="cpu", weights_only=True).detach().reshape(piece.shape)
+            if piece.row is None:
+                return piece.tensors()[0]
+            return self._recent(replace(piece, row=None))[piece.row].clone()
         except Exception as error:
             raise self._damaged(piece.file.name, error) from None
 

@@ -1,0 +1,15 @@
+"""Every use of a private name of Lightning's, with its reason. Checked against 2.6."""
+
+from collections.abc import Callable
+
+from lightning.pytorch import Trainer
+
+
+def replace_sigterm_handler(trainer: Trainer, handler: Callable[..., None]) -> None:
+    """Lightning's handler starts a collective wherever the signal finds a rank, and no option turns it off."""
+    trainer._signal_connector._sigterm_notifier_fn = handler  # type: ignore[method-assign,assignment]
+
+
+def set_received_sigterm(trainer: Trainer, received: bool) -> None:
+    """`Trainer.received_sigterm` makes the loops raise `SIGTERMException` after the batch, and has no setter."""
+    trainer._signal_connector.received_sigterm = received
