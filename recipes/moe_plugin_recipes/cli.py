@@ -23,6 +23,7 @@ from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
 from moe_plugin_recipes.report import add_report
+from moe_plugin_recipes.streams import outliving_readers
 from moe_plugin_recipes.study import command as study
 from moe_plugin_recipes.tune import add_tune
 
@@ -37,6 +38,7 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(self.format(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
 
 
+@outliving_readers()
 def main(argv: Sequence[str] | None = None) -> int:
     _configure_output()
     # OpenMP's threads otherwise spin for so long that one other busy process slows a CPU run fortyfold.

@@ -88,7 +88,7 @@ def test_a_run_that_has_lost_its_checkpoints_keeps_its_log(capsys):
         folder.begin(recipe, 0)
         folder.append(1, {"loss": 1.5})
         folder.checkpoint(1).mkdir()
-        folder.after_save(keep=1)
+        folder.mark_saved()
     folder.checkpoint(1).rename(folder.checkpoint(1).with_name("step-1"))
     assert "has lost its checkpoints" in refusal(capsys, "train", "olmo-tiny", "run_dir=run")
     assert folder.metrics.read_text() == '{"step": 1, "loss": 1.5}\n'

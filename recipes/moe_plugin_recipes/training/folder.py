@@ -1,6 +1,7 @@
 """A run folder: `recipe.yaml`, `metrics.jsonl`, `checkpoints/step-N/`, `routing/` and the loggers' files."""
 
 import contextlib
+import errno
 import itertools
 import json
 import math
@@ -14,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from moe_plugin import ConfigError
 from moe_plugin.atomic import remove_drafts, sync, write_text
-from moe_plugin.storage import remove
+from moe_plugin.errors import StorageError
+from moe_plugin.storage import CHECKSUMS, remove
 from moe_plugin_recipes.loading import recipe_yaml
 from moe_plugin_recipes.recipe import Recipe
 
@@ -29,6 +31,8 @@ class RunFolder:
         self.metrics, self.recipe = self.path / "metrics.jsonl", self.path / "recipe.yaml"
         self.routing = self.path / "routing"
         self._saved = self.path / ".saved"  # Tells a run whose checkpoints are gone from one that never had any.
+        self._lock = self.path / ".lock"
+        self._claim: int | None = None  # A descriptor of the lock file, while this process holds the folder.
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
@@ -46,15 +50,15 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other jobs out. The system releases the lock however this process ends."""
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self._lock)
         try:
-            ours = self.recipe.is_file() and self.recipe.read_bytes().startswith(_HEADER.encode())
-            if not ours and (self.recipe.exists() or self.metrics.exists()):
+            if (self.recipe.exists() or self.metrics.exists()) and not self._holds_a_run():
                 raise ConfigError(
                     f"run_dir={self.name!r} has a recipe.yaml or metrics.jsonl of your own; choose another."
                 )
             self.checkpoint(0).parent.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
+            self._claim = os.open(self._lock, os.O_RDONLY)  # Held open, so that no other file can get its inode.
         except Timeout:
             raise ConfigError(
                 f"run_dir={self.name!r} is in use by another job; stop that, or choose another."
@@ -73,10 +77,46 @@ class RunFolder:
                     shutil.rmtree(leftover, ignore_errors=True)
             yield
         finally:
+            os.close(self._claim)
+            self._claim = None
             lock.release()
+
+    def _holds_a_run(self) -> bool:
+        """Whether its recipe.yaml and metrics.jsonl are ours to rewrite. Editors and YAML tools drop comments."""
+        if self._saved.exists() or any((self.checkpoint(s) / CHECKSUMS).exists() for s in self.checkpoint_steps()):
+            return True
+        if self.recipe.is_file() and _HEADER.rstrip().encode() in self.recipe.read_bytes():
+            return True
+        if not (self.metrics.is_file() and self.checkpoint(0).parent.is_dir()):
+            return False
+        with self.metrics.open("rb") as file:  # A run that was killed before its first checkpoint.
+            return {b'"step":', b'"tokens_per_s":'} <= set(file.readline(2**16).lstrip(b"{").split())
+
+    def require_claim(self) -> None:
+        """Call this before writing. A lock does not help a stopped job whose whole folder was replaced meanwhile."""
+        if self._claim is None:
+            return
+        try:
+            if os.path.samestat(os.fstat(self._claim), self._lock.stat()):
+                with contextlib.suppress(OSError):  # Clusters purge files that look unused.
+                    os.utime(self._claim)
+                return
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise
+        if os.path.lexists(self._lock):
+            raise StorageError(
+                f"run_dir={self.name!r} was replaced by another job's folder, so this job ends and leaves that alone. "
+                "If its own folder was moved, resume with run_dir set to the new place."
+            )
+        raise StorageError(
+            f"run_dir={self.name!r} or its .lock has vanished: it was deleted or moved, or its file system is no "
+            "longer mounted. Restore it, or set run_dir to its new place, and resume."
+        )
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Record the recipe, and forget the steps after `step`, which will run again."""
+        self.require_claim()
         remove_drafts(self.recipe)
         write_text(self.recipe, _HEADER + recipe_yaml(recipe))
         if not self.checkpoint_steps():
@@ -95,6 +135,7 @@ class RunFolder:
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so those become null."""
+        self.require_claim()
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with open(self.metrics, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | finite) + "\n")
@@ -108,8 +149,12 @@ class RunFolder:
         names = (f"damaged-{checkpoint.name}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
         return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
 
-    def after_save(self, keep: int) -> None:
-        """Remove all but the newest `keep` checkpoints; 0 keeps them all."""
+    def mark_saved(self) -> None:
+        self.require_claim()
         self._saved.write_bytes(b"")
+
+    def prune(self, keep: int) -> None:
+        """Remove all but the newest `keep` checkpoints; 0 keeps them all."""
         for step in self.checkpoint_steps()[:-keep] if keep else ():
+            self.require_claim()
             remove(self.checkpoint(step))

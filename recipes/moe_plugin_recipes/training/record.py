@@ -21,11 +21,13 @@ class RunRecord(Callback):
         self.start = Start()  # The ranks find the true one once they have met.
         self.last: dict[str, float] = {}
         self._awaits_validation = False
+        self._awaits_pruning = False
         options = dict(vars(recipe.monitor))
         self.monitor = RoutingMonitor(folder.routing, **options) if options.pop("enabled") else None
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _strategy(trainer).before_publish = self.folder.require_claim
         if self.start.weights is not None:
             _strategy(trainer).load_weights(self.start.weights)
         if self.start.imported is not None:
@@ -38,6 +40,7 @@ class RunRecord(Callback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.folder.require_claim()
         checkpoint[STATE_KEY] = self.identity
 
     @override
@@ -49,11 +52,9 @@ class RunRecord(Callback):
         if router or not (math.isfinite(loss) and (overflow_is_routine or math.isfinite(norm))):
             self._flush_routing(trainer)
             self._write(trainer, save=False)
-            cause = router or f"Its loss is {loss} and its gradient norm {norm}."
-            raise FloatingPointError(
-                f"Step {step} is not finite, and was not saved. {cause} Resume from the last checkpoint with "
-                f"run_dir={self.recipe.run_dir} and a lower train.lr."
-            )
+            raise self._ruined(step, router or f"Its loss is {loss} and its gradient norm {norm}.", weights=step - 1)
+        if self._awaits_pruning:
+            self._prune(trainer)
         if step == train.steps:
             trainer.should_stop = True  # This makes Lightning validate once more.
         if self._saves(trainer):
@@ -67,7 +68,22 @@ class RunRecord(Callback):
         if self._awaits_validation:  # Lightning may repeat a validation after a resume.
             self._awaits_validation = False
             self.last["val_loss"] = float(trainer.callback_metrics["val_loss"])
+            if not math.isfinite(loss := self.last["val_loss"]):
+                self._flush_routing(trainer)
+                self._write(trainer, save=False)
+                raise self._ruined(trainer.global_step, f"Its validation loss is {loss}.", trainer.global_step)
             self._write(trainer, save=self._saves(trainer))
+
+    def _ruined(self, step: int, cause: str, weights: int) -> FloatingPointError:
+        """`weights` is the step whose weights gave the result that is not finite."""
+        saved = self.folder.checkpoint_steps()
+        fix = f"Resume from the last checkpoint with run_dir={self.recipe.run_dir} and a lower train.lr."
+        if len(saved) > 1 and saved[-1] == weights:
+            fix = (
+                "The last checkpoint holds the weights that gave this, so branch from the one before: set a new "
+                f"run_dir, train.resume_from={self.folder.checkpoint(saved[-2])} and a lower train.lr."
+            )
+        return FloatingPointError(f"Step {step} is not finite, and was not saved. {cause} {fix}")
 
     def _due(self, trainer: Trainer, every: int) -> bool:
         return trainer.should_stop or (every > 0 and trainer.global_step % every == 0)
@@ -77,6 +93,7 @@ class RunRecord(Callback):
 
     def _flush_routing(self, trainer: Trainer) -> None:
         if self.monitor:
+            self.folder.require_claim()
             self.monitor.flush(trainer)
 
     def _write(self, trainer: Trainer, save: bool) -> None:
@@ -88,7 +105,16 @@ class RunRecord(Callback):
                 self.folder.sync_logs()
             trainer.save_checkpoint(self.folder.checkpoint(trainer.global_step), weights_only=False)
             if trainer.is_global_zero:
-                self.folder.after_save(self.recipe.train.keep_checkpoints)
+                self.folder.mark_saved()
+            # Finite weights may still be ruined, so older checkpoints stay until these have given a finite loss.
+            self._awaits_pruning = True
+            if "val_loss" in self.last or trainer.should_stop or _strategy(trainer).termination.agreed:
+                self._prune(trainer)
+
+    def _prune(self, trainer: Trainer) -> None:
+        self._awaits_pruning = False
+        if trainer.is_global_zero:
+            self.folder.prune(self.recipe.train.keep_checkpoints)
 
 
 def _strategy(trainer: Trainer) -> MegatronStrategy:

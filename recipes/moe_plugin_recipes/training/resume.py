@@ -24,6 +24,10 @@ _STATE_KEYS = {"train": ("precision",), "parallel": ("distributed_optimizer",)}
 _ORDER_KEYS = {"train": ("seed", "global_batch"), "model": ("sequence_length",)}
 
 
+class OtherTokens(ConfigError):
+    """The run folder's checkpoint was trained on other data."""
+
+
 @dataclass(frozen=True)
 class Start:
     step: int = 0
@@ -145,5 +149,5 @@ def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], 
             if values[key] == saved:
                 continue
             if key == "data":
-                raise ConfigError(f"data.path gives other tokens than {str(path)!r} was trained on; {fix}.")
+                raise OtherTokens(f"data.path gives other tokens than {str(path)!r} was trained on; {fix}.")
             raise ConfigError(f"{key}={values[key]} differs from the {saved} of {str(path)!r}; {fix}.")

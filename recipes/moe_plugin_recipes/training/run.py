@@ -1,6 +1,7 @@
 """Assembles a recipe's Trainer and runs it."""
 
 import contextlib
+import errno
 import logging
 import os
 import signal
@@ -10,15 +11,16 @@ from collections.abc import Iterator
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from megatron.core.distributed import DistributedDataParallelConfig
 
 from moe_plugin import ConfigError
 from moe_plugin.agreement import require_same
 from moe_plugin.errors import StorageError
-from moe_plugin.groups import failing_together, world_group
+from moe_plugin.groups import failing_together, group_rank, world_group
 from moe_plugin.lightning import GPTModule, MegatronStrategy
-from moe_plugin_recipes.data import Corpus
+from moe_plugin_recipes.data import Corpus, open_corpus
 from moe_plugin_recipes.recipe import Parallel, Recipe
 from moe_plugin_recipes.training.batches import CorpusBatches
 from moe_plugin_recipes.training.folder import RunFolder
@@ -27,7 +29,7 @@ from moe_plugin_recipes.training.model import gpt_module
 from moe_plugin_recipes.training.progress import StepProgress
 from moe_plugin_recipes.training.ranks import cluster_environment, joined
 from moe_plugin_recipes.training.record import RunRecord
-from moe_plugin_recipes.training.resume import Start, candidates, find_start, identity
+from moe_plugin_recipes.training.resume import OtherTokens, Start, candidates, find_start, identity
 from moe_plugin_recipes.tune.training import with_fixed_kernels
 
 _log = logging.getLogger(__name__)
@@ -40,10 +42,10 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
     if not on_gpu and recipe.parallel.ranks_per_node > 1:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
-    fixed = identity(recipe, corpus, engine=module.config.transformer_impl == "transformer_engine")
-    record = RunRecord(recipe, folder, fixed)
+    engine = module.config.transformer_impl == "transformer_engine"
+    record = RunRecord(recipe, folder, identity(recipe, corpus, engine))
     trainer = _trainer(recipe, folder, record, on_gpu)
-    with joined(trainer), _storage_errors(folder), contextlib.ExitStack() as claim:
+    with joined(trainer), contextlib.ExitStack() as claim, _storage_errors(folder):
         # Nodes may keep the same tokens in different places.
         everywhere = {"run_dir": str(folder.path), "data": {"fingerprint": corpus.fingerprint}}
         require_same(vars(recipe) | everywhere, world_group())
@@ -51,7 +53,10 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
             candidates(recipe, folder)  # A mistyped source is refused before the folder is made.
             if trainer.is_global_zero:
                 claim.enter_context(folder.claimed())
-        record.start = find_start(recipe, fixed, folder)
+        try:
+            record.start = find_start(recipe, record.identity, folder)
+        except OtherTokens as error:
+            corpus = _as_first_released(record, engine, error)
         if trainer.is_global_zero:
             _pass_over_damaged(record.start, folder)
         if record.start.step < recipe.train.steps:
@@ -61,6 +66,24 @@ def train(recipe: Recipe, corpus: Corpus) -> None:
         trainer.strategy.barrier()
     if terminated:  # Lightning would leave with status 0, which a scheduler takes for a finished run.
         raise SystemExit(128 + signal.SIGTERM)
+
+
+def _as_first_released(record: RunRecord, engine: bool, refusal: OtherTokens) -> Corpus:
+    """Release 0.1 chose other files in some folders. A run that began with those goes on with them."""
+    recipe = record.recipe
+    try:
+        with failing_together(ConfigError):
+            corpus = open_corpus(recipe.data, recipe.model.sequence_length, old_selection=True)
+    except ConfigError:
+        raise refusal from None
+    record.identity = identity(recipe, corpus, engine)
+    record.start = find_start(recipe, record.identity, record.folder)
+    if group_rank(world_group()) == 0:
+        _log.warning(
+            "This run goes on with the files that it began with. A new run would leave out a dataset's card and "
+            "held-out splits, and include the folders that a pattern matches."
+        )
+    return corpus
 
 
 def _fit(trainer: Trainer, module: GPTModule, record: RunRecord, corpus: Corpus) -> bool:
@@ -106,11 +129,15 @@ def _storage_errors(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno is None or isinstance(error, ConnectionError | TimeoutError):
+        if isinstance(error, ConnectionError | TimeoutError):
             raise
+        folder.require_claim()  # A folder that is gone explains any other error.
+        if error.errno is None:
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise StorageError(
-            f"{error.strerror}: {str(error.filename or folder.path)!r}. The checkpoints are untouched; free some "
-            "space, or mend the file system, and resume."
+            f"{error.strerror}: {str(error.filename or folder.path)!r}. The checkpoints are untouched; "
+            f"{'free some space' if full else 'mend that'}, and resume."
         ) from error
 
 
@@ -139,6 +166,7 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         callbacks=[
+            LambdaCallback(on_train_batch_end=lambda *_, **__: folder.require_claim()),  # Before any other writes.
             *([record.monitor] if record.monitor else []),
             record,
             *([StepProgress()] if recipe.log.progress else []),
