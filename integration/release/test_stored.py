@@ -36,6 +36,13 @@ def test_a_stored_run_goes_on_along_its_curve(version, tmp_path):
         np.testing.assert_allclose(read_routing(folder / "run")[name], read_routing(stored)[name], rtol=1e-3)
 
 
+def test_a_stored_run_does_not_resume_under_positions_that_its_release_did_not_have(tmp_path):
+    folder = shutil.copytree(STORED / "v1", tmp_path / "copy")
+    with pytest.raises(AssertionError, match=r"model\.rope_fraction=0\.5"):
+        run_ranks(1, train_in, folder, "run/recipe.yaml model.rope_fraction=0.5")
+    assert metrics(folder / "run") == metrics(STORED / "v1/run")
+
+
 @each_version
 def test_a_stored_import_trains_along_its_curve(version, tmp_path):
     folder = shutil.copytree(STORED / version, tmp_path / "copy")

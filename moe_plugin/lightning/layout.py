@@ -39,7 +39,7 @@ def check_trainer(module: GPTModule) -> None:
 
 def check_agreement(module: GPTModule, **strategy: int) -> None:
     """Collective. The MoE layers compare their own options, since only some ranks hold each."""
-    schedule = {key: getattr(module, key) for key in ("warmup_steps", "decay_steps", "decay_style")}
+    schedule = {key: getattr(module, key) for key in ("warmup_steps", "decay_steps", "decay_style", "wsd_decay_steps")}
     options = {key: getattr(module.optimizer_config, key) for key in _OPTIMIZER_KEYS}
     steps = {"max_steps": module.trainer.max_steps}
     require_same(_layout(module.config) | strategy | steps | schedule | options, world_group())

@@ -43,7 +43,8 @@ class GPTModule(LightningModule):
         optimizer: Megatron's optimizer config, which also gives the peak and final learning rate and the clipping.
         warmup_steps: steps of linear warm-up.
         decay_steps: the step at which the rate reaches `optimizer.min_lr`; by default the Trainer's `max_steps`.
-        decay_style: `cosine`, `linear`, `constant` or `inverse-square-root`.
+        decay_style: `cosine`, `linear`, `constant`, `inverse-square-root` or `wsd` (warm-up, stable, decay).
+        wsd_decay_steps: under `wsd`, the rate stays at its peak and then falls linearly over this many last steps.
     """
 
     def __init__(
@@ -55,10 +56,16 @@ class GPTModule(LightningModule):
         warmup_steps: int = 0,
         decay_steps: int | None = None,
         decay_style: str = "cosine",
+        wsd_decay_steps: int | None = None,
     ) -> None:
         super().__init__()
-        if decay_style not in ("cosine", "linear", "constant", "inverse-square-root"):
-            raise ConfigError(f"decay_style={decay_style!r} must be cosine, linear, constant or inverse-square-root.")
+        if decay_style not in ("cosine", "linear", "constant", "inverse-square-root", "wsd"):
+            raise ConfigError(
+                f"decay_style={decay_style!r} must be cosine, linear, constant, inverse-square-root or wsd."
+            )
+        if (decay_style == "wsd") != (wsd_decay_steps is not None) or (wsd_decay_steps or 0) < 0:
+            raise ConfigError(f"wsd_decay_steps={wsd_decay_steps} must be 0 or more for decay_style=wsd, or else None.")
+        self.wsd_decay_steps = wsd_decay_steps
         self.config, self.build, self.optimizer_config = config, build, optimizer
         self.warmup_steps, self.decay_steps, self.decay_style = warmup_steps, decay_steps, decay_style
         self.chunks = nn.ModuleList()  # one for each virtual pipeline stage

@@ -70,14 +70,17 @@ def rate_schedule(optimizer: OptimizerAdapter, module: GPTModule) -> OptimizerPa
     options, steps = module.optimizer_config, module.decay_steps or module.trainer.max_steps
     if steps < 1 and module.decay_style != "constant":
         raise ConfigError("The learning rate has no end to decay towards; set decay_steps or the Trainer's max_steps.")
+    end, wsd = max(steps, module.warmup_steps + 1), module.wsd_decay_steps
     return OptimizerParamScheduler(
         optimizer,
         init_lr=0.0,
         max_lr=options.lr,
         min_lr=options.min_lr or 0.0,
         lr_warmup_steps=module.warmup_steps,
-        lr_decay_steps=max(steps, module.warmup_steps + 1),
-        lr_decay_style=module.decay_style,
+        lr_decay_steps=end,
+        lr_decay_style=module.decay_style if wsd is None else "WSD",
+        wsd_decay_steps=wsd and min(wsd, end - module.warmup_steps),  # The decay begins no sooner than the peak.
+        lr_wsd_decay_style="linear",
         start_wd=options.weight_decay,
         end_wd=options.weight_decay,
         wd_incr_steps=1,

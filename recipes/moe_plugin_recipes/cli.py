@@ -19,6 +19,7 @@ from moe_plugin_recipes.bench import add_bench
 from moe_plugin_recipes.convert import add_convert
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.doctor import add_doctor
+from moe_plugin_recipes.evaluation import add_eval
 from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
@@ -69,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
     add_import(train)
     train.set_defaults(run=_train)
+    add_eval(commands)
     add_launch(commands)
     add_doctor(commands)
     add_convert(commands)

@@ -115,7 +115,8 @@ class Train(Options):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     lr: float = 1e-3
     warmup_fraction: float = 0.05
-    decay: Literal["cosine", "linear", "constant", "inverse-square-root"] = "cosine"
+    decay: Literal["cosine", "linear", "constant", "inverse-square-root", "wsd"] = "cosine"
+    decay_fraction: float | None = None
     final_lr_fraction: float = 0.1
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.1
@@ -133,8 +134,12 @@ class Train(Options):
             self.require_range(name, 1, 2**31)
         self.require_range("seed", 0, 2**32 - 1)
         self.require("lr", self.lr > 0, "must be above 0.")
-        for name in ("warmup_fraction", "final_lr_fraction"):
+        for name in ("warmup_fraction", "decay_fraction", "final_lr_fraction"):
             self.require_range(name, 0, 1)
+        self.require("decay_fraction", self.decay == "wsd" or self.decay_fraction is None, "needs train.decay=wsd.")
+        if self.decay == "wsd" and self.warmup_fraction + self._decay_share > 1:
+            fix = f"and a decay over {self._decay_share:g} of the steps overlap; lower it or train.decay_fraction."
+            self.require("warmup_fraction", False, fix)
         self.require("betas", all(0 <= beta < 1 for beta in self.betas), "must each be at least 0 and below 1.")
         for name in ("weight_decay", "clip_grad", "validate_every", "validation_batches", "checkpoint_every"):
             self.require_range(name, 0)
@@ -142,6 +147,15 @@ class Train(Options):
         self.require(
             "init_from", not (self.init_from and self.resume_from), "and train.resume_from are both set; keep one."
         )
+
+    @property
+    def _decay_share(self) -> float:
+        return 0.2 if self.decay_fraction is None else self.decay_fraction
+
+    @property
+    def wsd_decay_steps(self) -> int | None:
+        """The last steps, over which the warm-up, stable, decay schedule falls."""
+        return round(self._decay_share * self.steps) if self.decay == "wsd" else None
 
 
 @dataclass(frozen=True)
@@ -314,6 +328,11 @@ class Recipe(Options):
     def tokens_per_rank(self) -> int:
         """In one microbatch, at the MoE layer."""
         return self.train.micro_batch * self.model.sequence_length // (self.parallel.tensor * self.parallel.context)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the model has no MoE layer, as a baseline."""
+        return self.model.dense_layers == self.model.layers
 
     @property
     def dense_width(self) -> int:

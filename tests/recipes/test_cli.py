@@ -34,6 +34,8 @@ def refusal(capsys, *arguments):
         ("train.steps=many", "train.steps='many' must be a whole number"),
         ("train.steps=[1", "train.steps='[1' cannot be read"),
         ("train.steps=0", "train.steps=0 is out of range"),
+        ("train.decay_fraction=0.1", "train.decay_fraction=0.1 needs train.decay=wsd"),
+        ("train.decay=WSD train.warmup_fraction=0.9", "overlap; lower it or train.decay_fraction"),
         ("train.lr=.nan", "train.lr=nan must be a finite number"),
         ("train=3", "train=3 must be a mapping"),
         ("--import json train.steps=0", "train.steps=0 is out of range"),

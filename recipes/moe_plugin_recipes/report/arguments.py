@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 from moe_plugin import ConfigError
 from moe_plugin.atomic import replacing
-from moe_plugin_recipes.report.run import read_runs
+from moe_plugin_recipes.report.comparison import Entry, read_entries
 from moe_plugin_recipes.report.verdict import judge
 
 MOST_RUNS = 10  # One for each colour that can be told apart.
@@ -30,8 +31,8 @@ def add_report(commands: Any) -> None:
 def _report(arguments: argparse.Namespace) -> None:
     if len(arguments.runs) > MOST_RUNS:
         raise ConfigError(f"{len(arguments.runs)} runs are too many for one page; give at most {MOST_RUNS}.")
-    runs = read_runs(arguments.runs)
-    verdicts = [judge(run) for run in runs]
+    runs = read_entries(arguments.runs)
+    verdicts = [judge(run.routing) for run in runs]
     path = Path(arguments.output).expanduser() if arguments.output else runs[0].folder / "report.html"
     if path.is_dir() or not os.access(path.parent, os.W_OK):  # Before the slow part.
         raise ConfigError(f"{str(path)!r} cannot be written; name a file in a writable folder with --output.")
@@ -39,12 +40,18 @@ def _report(arguments: argparse.Namespace) -> None:
 
     _write(path, page(runs, verdicts))
     if arguments.json:
-        found = [{"name": run.name} | dataclasses.asdict(v) for run, v in zip(runs, verdicts, strict=True)]
+        found = [_as_json(run) | dataclasses.asdict(v) for run, v in zip(runs, verdicts, strict=True)]
         print(json.dumps({"page": str(path), "runs": found}, indent=1, allow_nan=False))
         return
     for run, verdict in zip(runs, verdicts, strict=True):
-        print(_printable(f"{run.name}: {verdict.headline}"))
+        loss = " Held-out loss at step {:,}: {:.3f}.".format(*run.held_out) if run.held_out else ""
+        print(_printable(f"{run.label}: {verdict.headline}{loss}"))
     print(_printable(f"Wrote {path}"))
+
+
+def _as_json(run: Entry) -> dict[str, Any]:
+    loss = run.held_out[1] if run.held_out and math.isfinite(run.held_out[1]) else None
+    return {"name": run.name, "label": run.label, "settings": run.settings, "held_out_loss": loss}
 
 
 def _write(path: Path, text: str) -> None:

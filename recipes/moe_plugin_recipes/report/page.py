@@ -7,7 +7,9 @@ from typing import Any
 
 import jinja2
 
-from moe_plugin_recipes.report import charts, overlays, portraits
+from moe_plugin_recipes.evaluation.results import Measurement, layer_metrics
+from moe_plugin_recipes.report import charts, held_out, overlays, portraits
+from moe_plugin_recipes.report.comparison import Entry, incomparable, written
 from moe_plugin_recipes.report.history import quietly
 from moe_plugin_recipes.report.run import Run
 from moe_plugin_recipes.report.verdict import Verdict
@@ -34,22 +36,47 @@ _LAYER_COLUMNS = {name: column for name, column in _COLUMNS.items() if name != "
 }
 
 
-def page(runs: Sequence[Run], verdicts: Sequence[Verdict]) -> str:
+def page(compared: Sequence[Entry], verdicts: Sequence[Verdict]) -> str:
+    # Runs without routing go last, so that the others have the same colour in every chart.
+    ordered = sorted(zip(compared, verdicts, strict=True), key=lambda pair: pair[0].routing is None)
+    compared = [entry for entry, _ in ordered]
+    runs = [entry.routing for entry in compared if entry.routing is not None]
     with charts.styled(), quietly():
         questions = [
             {"title": title, "answer": answer, "overlays": together(runs), "portraits": [alone(run) for run in runs]}
-            for title, answer, together, alone in _QUESTIONS
+            for title, answer, together, alone in (_QUESTIONS if runs else ())
         ]
-    entries = [
-        {"run": run, "verdict": verdict, "colour": colour, "about": _about(run), "layers": _layer_rows(run)}
-        for run, verdict, colour in zip(runs, verdicts, charts.COLOURS, strict=False)
-    ]
+        entries = [_entry(*pair, colour) for pair, colour in zip(ordered, charts.COLOURS, strict=False)]
+        losses = held_out.losses(compared)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["figure"] = _figure
+    environment.filters |= {"figure": _figure, "written": written}
     template = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     return template.render(
-        entries=entries, questions=questions, columns=_COLUMNS, layer_columns=_LAYER_COLUMNS, most_alarms=MOST_ALARMS
+        everything=entries,
+        entries=entries[: len(runs)],
+        losses=losses,
+        settings=list(dict.fromkeys(key for entry in compared for key in entry.settings)),
+        incomparable=incomparable(compared),
+        questions=questions,
+        columns=_COLUMNS,
+        layer_columns=_LAYER_COLUMNS,
+        most_alarms=MOST_ALARMS,
     )
+
+
+def _entry(entry: Entry, verdict: Verdict, colour: str) -> dict[str, Any]:
+    shown = {"compared": entry, "run": entry.routing, "verdict": verdict, "colour": colour, "about": ""}
+    if entry.routing is not None:
+        shown |= {"about": _about(entry.routing), "layers": _layer_rows(entry.routing)}
+    if (evaluation := entry.evaluation) is not None:
+        rows = [*zip(evaluation.paths, held_out.favourites(evaluation), strict=True), (evaluation.overall, "")]
+        shown["evaluated"] = [(row, _worst_imbalance(row), favourite) for row, favourite in rows]
+        shown["specialisation"] = held_out.specialisation(evaluation)
+    return shown
+
+
+def _worst_imbalance(row: Measurement) -> float | None:
+    return max((layer_metrics(counts)["imbalance"] for counts in row.requested.values()), default=None)
 
 
 def _about(run: Run) -> str:

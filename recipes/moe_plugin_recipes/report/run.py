@@ -2,13 +2,11 @@
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from moe_plugin import ConfigError
 from moe_plugin.diagnostics.names import METRICS, OUTER_TERMS, TERMS
 from moe_plugin_recipes.report.history import History, quietly
 
@@ -61,7 +59,7 @@ class Run:
             self.drops = self._drops(dropping, by_rank) if len(dropping) else None
         self.faults = history.faults()
         self.thinned = history.thinned
-        self.logged = _step_log(folder / "metrics.jsonl")
+        self.logged = read_step_log(folder / "metrics.jsonl")
 
     def over(self, name: str, points: np.ndarray) -> np.ndarray:
         """A curve's mean over the steps of some of its `points`."""
@@ -121,22 +119,9 @@ class Run:
         )
 
 
-def read_runs(arguments: Sequence[str]) -> list[Run]:
-    """Each is called by its folder's name, or by its whole path if names repeat."""
-    folders = [Path(argument).expanduser() for argument in arguments]
-    for argument, folder in zip(arguments, folders, strict=True):
-        if not folder.is_dir():
-            raise ConfigError(f"{argument!r} is not a folder; give a run's run_dir, or the folder of its monitor.")
-    whole = [folder.resolve() for folder in folders]
-    names = [(folder.parent if folder.name == "routing" else folder).name for folder in whole]
-    if len(set(names)) < len(names):
-        names = list(arguments)
-    return [Run(name, folder) for name, folder in zip(names, folders, strict=True)]
-
-
-def _step_log(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def read_step_log(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Steps and values of what only a recipe's `metrics.jsonl` has. Any line may be torn, or someone else's."""
-    series: dict[str, list[tuple[float, float]]] = {"val_loss": [], "tokens_per_s": []}
+    series: dict[str, list[tuple[float, float]]] = {"loss": [], "val_loss": [], "tokens_per_s": []}
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             row = json.loads(line)
@@ -148,6 +133,8 @@ def _step_log(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     found = {}
     for name, pairs in series.items():
         if pairs:
-            points = np.array([part.mean(0) for part in np.array_split(np.array(pairs), min(POINTS, len(pairs)))])
+            parts = np.array_split(np.array(pairs), min(POINTS, len(pairs)))
+            # Held-out losses are not noisy, and the last one is quoted.
+            points = np.array([part[-1] if name == "val_loss" else part.mean(0) for part in parts])
             found[name] = points[:, 0], points[:, 1]
     return found

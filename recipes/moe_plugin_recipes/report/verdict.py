@@ -25,7 +25,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Verdict:
-    status: str  # healthy, attention or early
+    status: str  # healthy, attention, early or no_routing
     headline: str
     problems: tuple[Problem, ...]
     admitted: str
@@ -57,7 +57,10 @@ _TITLES = {
 }
 
 
-def judge(run: Run) -> Verdict:
+def judge(run: Run | None) -> Verdict:
+    if run is None:
+        headline = "No routing was recorded: the model is dense or untrained, or the monitor was off."
+        return Verdict("no_routing", headline, (), "", "", "", (0, 0), dict.fromkeys(FIGURES), dict.fromkeys(FIGURES))
     with quietly():
         early, late = (
             {name: float(across(run.over(name, points))) for name, across in FIGURES.items()}

@@ -1,5 +1,6 @@
 """Each data replica's share of the corpus, step by step."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from moe_plugin_recipes.data import Corpus
+from moe_plugin_recipes.data.corpus import ValidationSequences
 from moe_plugin_recipes.recipe import Train
 
 
@@ -19,21 +21,22 @@ class CorpusBatches(LightningDataModule):
     Each replica's microbatch is a run of consecutive sequences, and the replicas take turns, as in Megatron.
     """
 
-    def __init__(self, corpus: Corpus, train: Train, first_step: int) -> None:
+    def __init__(
+        self, corpus: Corpus, train: Train, first_step: int, held_out: ValidationSequences | None = None
+    ) -> None:
         super().__init__()
         self.corpus, self.train, self.first_step = corpus, train, first_step
+        self.held_out = held_out or corpus.validation(train.validation_batches * train.global_batch)
 
     def train_dataloader(self) -> Iterator[dict[str, Tensor]]:
         sequences = self.corpus.training(self.train.seed)
         return (self._batch(sequences, step) for step in itertools.count(self.first_step))
 
     def val_dataloader(self) -> Any:
-        sequences = self.corpus.validation(self.train.validation_batches * self.train.global_batch)
-        # A list of batches would be taken for a list of loaders.
-        batches: Any = [self._batch(sequences, step) for step in range(self.train.validation_batches)]
-        return torch.utils.data.DataLoader(batches, batch_size=None)
+        steps: Any = range(self.train.validation_batches)
+        return torch.utils.data.DataLoader(steps, None, collate_fn=functools.partial(self._batch, self.held_out))
 
-    def _batch(self, sequences: Any, step: int) -> dict[str, Tensor]:
+    def _batch(self, sequences: Any, step: Any) -> dict[str, Tensor]:
         assert self.trainer is not None
         place = self.trainer.distributed_sampler_kwargs
         assert place is not None

@@ -53,7 +53,15 @@ def gpt_module(recipe: Recipe, vocab_size: int, on_gpu: bool) -> GPTModule:
     )
     build = functools.partial(_gpt_model, recipe, config, vocab_size, engine)
     warmup = round(train.warmup_fraction * train.steps)
-    return GPTModule(config, build, optimizer, warmup_steps=warmup, decay_steps=train.steps, decay_style=train.decay)
+    return GPTModule(
+        config,
+        build,
+        optimizer,
+        warmup_steps=warmup,
+        decay_steps=train.steps,
+        decay_style=train.decay,
+        wsd_decay_steps=train.wsd_decay_steps,
+    )
 
 
 def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerConfig:

@@ -41,5 +41,5 @@ def load_pretrained(strategy: MegatronStrategy, weights: Tensors) -> None:
             f"train.precision rounds {len(rounded)} of the imported weights, such as {min(rounded)}. A rounded router "
             "may choose other experts; train.precision=fp32 keeps every bit."
         )
-    assert strategy.optimizer is not None
-    strategy.optimizer.inner.reload_model_params()  # Its fp32 copies would otherwise undo this in the first step.
+    if strategy.optimizer is not None:  # Its fp32 copies would otherwise undo this in the first step.
+        strategy.optimizer.inner.reload_model_params()

@@ -23,7 +23,9 @@ class RunRecord(Callback):
         self._awaits_validation = False
         self._awaits_pruning = False
         options = dict(vars(recipe.monitor))
-        self.monitor = RoutingMonitor(folder.routing, **options) if options.pop("enabled") else None
+        self.monitor = (
+            RoutingMonitor(folder.routing, **options) if options.pop("enabled") and not recipe.is_dense else None
+        )
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

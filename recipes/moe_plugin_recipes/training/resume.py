@@ -13,7 +13,7 @@ from moe_plugin.storage import damage
 from moe_plugin_recipes.convert.imported import imported_settings, is_import, open_import, warn_of_another_tokenizer
 from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.data import Corpus
-from moe_plugin_recipes.recipe import Recipe
+from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -83,8 +83,11 @@ def find_start(recipe: Recipe, now: dict[str, dict[str, Any]], folder: RunFolder
     """Collective. It changes no file."""
     # Rank 0's view, since a network file system may show the ranks different ones.
     paths, own = gathered_objects((candidates(recipe, folder), bool(folder.checkpoint_steps())), world_group())[0]
-    if not paths:
-        return Start()
+    return start_from(recipe, now, paths, own) if paths else Start()
+
+
+def start_from(recipe: Recipe, now: dict[str, dict[str, Any]], paths: list[Path], own: bool) -> Start:
+    """Collective. The first intact one of `paths`, which are the run folder's `own` checkpoints or another's."""
     if gathered_objects(is_import(paths[0]), world_group())[0]:
         with failing_together(ConfigError):
             weights = open_import(paths[0], recipe)
@@ -138,6 +141,7 @@ def warn_of_unknown_origin(recipe: Recipe, path: Path) -> None:
 
 def _warn_of_other_positions(recipe: Recipe, saved: Mapping[str, Any], path: Path) -> None:
     """A recipe that merely leaves one out would otherwise spoil the model without a word."""
+    saved = {**UNRECORDED_POSITIONS, **saved} if saved else {}
     for key, value in recipe.position_settings.items():
         if saved.get(key, value) != value and group_rank(world_group()) == 0:
             _log.warning(f"{key}={value} differs from the {saved[key]} of {str(path)!r}, which changes its outputs.")
@@ -145,7 +149,8 @@ def _warn_of_other_positions(recipe: Recipe, saved: Mapping[str, Any], path: Pat
 
 def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], fix: str) -> None:
     for part, values in now.items():
-        for key, saved in state.get(STATE_KEY, {}).get(part, {}).items():
+        recorded = state.get(STATE_KEY, {}).get(part, {})
+        for key, saved in (UNRECORDED_POSITIONS | recorded if recorded and part == "order" else recorded).items():
             if values[key] == saved:
                 continue
             if key == "data":

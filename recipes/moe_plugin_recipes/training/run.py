@@ -3,33 +3,29 @@
 import contextlib
 import errno
 import logging
-import os
 import signal
-import warnings
 from collections.abc import Iterator
 
-import torch
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from megatron.core.distributed import DistributedDataParallelConfig
 
 from moe_plugin import ConfigError
 from moe_plugin.agreement import require_same
 from moe_plugin.errors import StorageError
 from moe_plugin.groups import failing_together, group_rank, world_group
-from moe_plugin.lightning import GPTModule, MegatronStrategy
+from moe_plugin.lightning import GPTModule
 from moe_plugin_recipes.data import Corpus, open_corpus
-from moe_plugin_recipes.recipe import Parallel, Recipe
+from moe_plugin_recipes.recipe import Recipe
 from moe_plugin_recipes.training.batches import CorpusBatches
 from moe_plugin_recipes.training.folder import RunFolder
 from moe_plugin_recipes.training.loggers import build_loggers, tensorboard
 from moe_plugin_recipes.training.model import gpt_module
 from moe_plugin_recipes.training.progress import StepProgress
-from moe_plugin_recipes.training.ranks import cluster_environment, joined
+from moe_plugin_recipes.training.ranks import joined
 from moe_plugin_recipes.training.record import RunRecord
 from moe_plugin_recipes.training.resume import OtherTokens, Start, candidates, find_start, identity
+from moe_plugin_recipes.training.trainer import build_trainer, prepare_process
 from moe_plugin_recipes.tune.training import with_fixed_kernels
 
 _log = logging.getLogger(__name__)
@@ -37,10 +33,7 @@ _log = logging.getLogger(__name__)
 
 def train(recipe: Recipe, corpus: Corpus) -> None:
     """Train to `train.steps`, from the run folder's newest intact checkpoint if it has one."""
-    _quiet_lightning()
-    on_gpu, folder = _on_gpu(recipe.parallel), RunFolder(recipe.run_dir)
-    if not on_gpu and recipe.parallel.ranks_per_node > 1:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Gloo's threads spin less when ranks share cores.
+    on_gpu, folder = prepare_process(recipe.parallel), RunFolder(recipe.run_dir)
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
     engine = module.config.transformer_impl == "transformer_engine"
     record = RunRecord(recipe, folder, identity(recipe, corpus, engine))
@@ -142,29 +135,15 @@ def _storage_errors(folder: RunFolder) -> Iterator[None]:
 
 
 def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool) -> Trainer:
-    train, parallel = recipe.train, recipe.parallel
-    ddp = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True,
-        use_distributed_optimizer=parallel.distributed_optimizer,
-        overlap_grad_reduce=parallel.overlap_grad_reduce,
-        overlap_param_gather=parallel.overlap_param_gather,
-    )
-    if on_gpu and parallel.tensor * parallel.context > 1:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor collectives overlap only so.
-    return Trainer(
-        strategy=MegatronStrategy(
-            train.micro_batch, ddp=ddp, seed=train.seed, cluster_environment=cluster_environment(parallel)
-        ),
-        accelerator="cuda" if on_gpu else "cpu",
-        devices=parallel.ranks_per_node,
-        num_nodes=parallel.node_count,
+    train = recipe.train
+    return build_trainer(
+        recipe,
+        on_gpu,
         max_steps=train.steps,
         max_epochs=-1,
         val_check_interval=train.validate_every or train.steps,
         check_val_every_n_epoch=None,
-        limit_val_batches=train.validation_batches,
         num_sanity_val_steps=0,
-        use_distributed_sampler=False,
         callbacks=[
             LambdaCallback(on_train_batch_end=lambda *_, **__: folder.require_claim()),  # Before any other writes.
             *([record.monitor] if record.monitor else []),
@@ -174,28 +153,5 @@ def _trainer(recipe: Recipe, folder: RunFolder, record: RunRecord, on_gpu: bool)
         logger=build_loggers(recipe.log, folder.path) or False,
         log_every_n_steps=min(recipe.log.every, train.steps),
         default_root_dir=folder.path,
-        enable_checkpointing=False,
-        enable_model_summary=False,
         enable_progress_bar=recipe.log.progress,
     )
-
-
-def _on_gpu(parallel: Parallel) -> bool:
-    found = torch.cuda.device_count() if parallel.accelerator != "cpu" and torch.cuda.is_available() else 0
-    if parallel.accelerator == "gpu" and not found:
-        raise ConfigError("parallel.accelerator=gpu, but PyTorch finds no CUDA device; set parallel.accelerator=auto.")
-    if 0 < found < parallel.ranks_per_node:
-        raise ConfigError(
-            f"parallel.devices={parallel.ranks_per_node} exceeds this node's {found} visible GPUs; lower it, or set "
-            "parallel.accelerator=cpu."
-        )
-    return found > 0
-
-
-def _quiet_lightning() -> None:
-    """Its advice concerns loaders and loops that the recipe does not use."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    # PyTorch's remarks on how Megatron 0.21 calls it would tell each resumed job that it is not distributed.
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint\.")
