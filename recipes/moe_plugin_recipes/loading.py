@@ -141,7 +141,8 @@ def parse_recipe(name: str) -> DictConfig:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"Recipe {name!r} has a control character on line {line}; save it as UTF-8 text.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"Recipe {name!r} is not valid YAML: {_problem(error)}.") from None
+        pasted = " It has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
+        raise ConfigError(f"Recipe {name!r} is not valid YAML: {_problem(error)}.{pasted}") from None
     if not isinstance(tree, DictConfig):
         raise ConfigError(f"Recipe {name!r} holds no mapping of keys; start from the recipe.yaml of a run.")
     return tree

@@ -127,6 +127,7 @@ def test_recipes_of_the_same_name_never_share_a_folder(tmp_path, monkeypatch):
         (RECIPE + "train: {lr: 1, lr: 2}\n", "duplicate key lr, on line 11"),
         (RECIPE.replace("  top_k", "\ttop_k"), r"récit\.yaml.* on line 4"),
         (RECIPE.replace("top_k: 2", "top_k 2"), "line 4"),
+        (RECIPE.replace("top_k: 2", "top_k:\xa02"), "line 4.* no-break space"),
         (RECIPE.replace("sigmoid", '"sigmoid'), "line 6"),
         (RECIPE.replace("sigmoid", "sig\0moid"), "line 6"),
         ((RECIPE + "# réglé\n").encode("cp1252"), "not UTF-8"),

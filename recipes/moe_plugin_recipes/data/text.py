@@ -155,6 +155,8 @@ def _records(source: Source, file: Path, stream: TextIO, text_key: str) -> Itera
             raise broken(f"reaches the limit of {MAX_LINE:,} characters. Write one document on each line.")
         if line.isspace():
             continue
+        if line.strip() == "[":
+            raise broken("opens a JSON array, and only JSON Lines can be streamed. Write one object on each line.")
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:

@@ -54,6 +54,7 @@ def test_long_document_is_cut_without_loss(cached_ids, unit):
     [
         (b'{"text": "cut off', "path", "is not JSON"),
         (b'{"text": "a"} {"text": "b"}', "path", "is not JSON"),
+        (b"[", "path", "opens a JSON array"),
         (b'["text"]', "path", "is not a JSON object"),
         (b'{"text": null}', "path", "has null as its 'text'"),
         (b'{"text": "\\ud83d"}', "path", "has an escape for half"),
