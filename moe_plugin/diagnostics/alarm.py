@@ -108,7 +108,7 @@ class Alarm:
 
     @property
     def _has_balance_loss(self) -> np.ndarray:
-        return np.delete(self._has_term, TERMS.index("z"), axis=1).any(1)
+        return np.delete(self._has_term, TERMS.index("z"), axis=1).sum(1) > 0
 
     def _follow_imbalance(self, length: int) -> None:
         imbalance = self._metrics["imbalance"]

@@ -99,7 +99,7 @@ def _card(file: Path) -> dict[str, Any]:
 
 def _split_patterns(card: dict[str, Any]) -> dict[str, str]:
     """Pattern → split, from the `data_files` of the card's `configs`."""
-    patterns = {}
+    patterns: dict[str, str] = {}
     for config in _listed(card.get("configs"), dict):
         for entry in _listed(config.get("data_files"), dict):
             if split := _split_in(str(entry.get("split"))):

@@ -41,8 +41,10 @@ class Entry:
     @property
     def held_out(self) -> tuple[int, float] | None:
         """The last validation's step and loss."""
-        steps, losses = self.logged.get("val_loss", ((), ()))
-        return (int(steps[-1]), float(losses[-1])) if len(steps) else None
+        if "val_loss" not in self.logged:
+            return None
+        steps, losses = self.logged["val_loss"]
+        return int(steps[-1]), float(losses[-1])
 
 
 def read_entries(arguments: Sequence[str]) -> list[Entry]:

@@ -65,7 +65,7 @@ def page(compared: Sequence[Entry], verdicts: Sequence[Verdict]) -> str:
 
 
 def _entry(entry: Entry, verdict: Verdict, colour: str) -> dict[str, Any]:
-    shown = {"compared": entry, "run": entry.routing, "verdict": verdict, "colour": colour, "about": ""}
+    shown: dict[str, Any] = {"compared": entry, "run": entry.routing, "verdict": verdict, "colour": colour, "about": ""}
     if entry.routing is not None:
         shown |= {"about": _about(entry.routing), "layers": _layer_rows(entry.routing)}
     if (evaluation := entry.evaluation) is not None:
