@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_plugin import registry
 from moe_plugin.backend import kernels_for, row_backend, shape_of
 from moe_plugin.config import MoEConfig
-from moe_plugin.dispatch.protocol import Work
+from moe_plugin.dispatch.protocol import Pieces, Work
 from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
 from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
@@ -39,19 +39,25 @@ def compute_experts(
     if any(piece.dtype != x.dtype for piece in first + second):  # In autocast. A copy has no `main_grad`.
         flags = [flag and piece.dtype == x.dtype for flag, piece in zip(flags, first, strict=True)]
         first, second = ([piece.to(x.dtype) for piece in pieces] for pieces in (first, second))
-    with torch.autocast(x.device.type, enabled=False):
-        return routed_experts(
-            x,
-            work.weights,
-            first,
-            second,
-            work.slots,
-            kernels=kernels,
-            activation=shape.activation,
-            main_grad=flags,
-            owner=owner,
-            addend=addend,
-        )
+
+    def experts(w1: list[Tensor], w2: list[Tensor], main_grad: Sequence[bool]) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return routed_experts(
+                x,
+                work.weights,
+                w1,
+                w2,
+                work.slots,
+                kernels=kernels,
+                activation=shape.activation,
+                main_grad=main_grad,
+                owner=owner,
+                addend=addend,
+            )
+
+    if work.loan is None:
+        return experts(first, second, flags)
+    return work.loan.compute(experts, work, first, second, flags)
 
 
 class Experts(nn.Module):
@@ -76,6 +82,10 @@ class Experts(nn.Module):
     def reset_parameters(self) -> None:
         """Normal weights. Ranks that share a seed get their slices of the same experts. The owner calls this."""
         fill_experts([self.w1, self.w2], self.first_expert)
+
+    def matrices(self) -> Pieces:
+        """The weights, ready to be read. Lending sends them before this module's forward."""
+        return [self.w1], [self.w2]
 
     def forward(self, work: Work, main_grad: bool = False, addend: Tensor | None = None) -> Tensor:
         """Each row's weighted sum over its routes, `[S,H]`. With `main_grad`, Megatron's buffers take dW."""

@@ -78,7 +78,7 @@ class MoE(nn.Module):
         routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None, zeroed=True)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        transfer = self.transport.start(tokens, routes, x.shape[:-1])
+        transfer = self.transport.start(tokens, routes, x.shape[:-1], self.experts)
         shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
         if type(self.experts) is Experts and isinstance(transfer, InPlace):  # Their sum over routes adds it in passing.
             return self.experts(transfer.wait(), addend=shared).view(x.shape)

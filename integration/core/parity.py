@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_plugin import MoE, Step
+from moe_plugin.dispatch.lending import slots as lending_slots
 from moe_plugin.dispatch.peer_memory import PeerMemory
 from tests.compare import assert_close, relative_error
 from tests.core.reference import (
@@ -31,6 +32,7 @@ CAPACITIES = {
         for order in ("tail", "fair")
     },
 }
+LEND = {"policy": "rank", "factor": 1, "overflow": "lend", "max_tokens": TOKENS}
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-6}
 
 
@@ -68,14 +70,22 @@ def sources(scenario, seed, width=12):
     valid = [randn(length, seed=seed + rank) < 1 for rank, length in enumerate(lengths)]
     if scenario == "all padding":
         valid[-1][:] = False
-    if scenario == "collapsed":
+    if scenario in ("uniform", "skewed", "collapsed"):
         valid = [torch.ones_like(mask) for mask in valid]  # The buffers must be full to the last row.
     xs = [randn(length, width, seed=seed + 10 + rank) for rank, length in enumerate(lengths)]
     return [x.masked_fill(~mask[:, None], torch.nan) for x, mask in zip(xs, valid, strict=True)], valid
 
 
 def poison(layer):
-    """NaN in the rows that no route uses, on the way into and out of the experts, and in peer memory."""
+    """NaN in the rows that no route uses, on the way into and out of the experts, in peer memory and in spare slots."""
+
+    def spoil_slots(*_):
+        for slots in lending_slots._slots.values():
+            slots.finish()
+            dist.barrier()
+            slots.holder = None
+            for stack in (*slots.weights, *slots.gradients):
+                stack.data.fill_(torch.nan)
 
     def spoil(rows, work):
         if layer.config.dispatcher == "rowwise":
@@ -85,6 +95,7 @@ def poison(layer):
 
     def before(module, arguments):
         (work,) = arguments
+        assert work.slots.offsets[-1] <= (layer.transport.admission.rows or torch.inf)
         weights = work.weights.masked_fill(work.slots.position < 0, torch.nan)
         return dataclasses.replace(work, x=spoil(work.x, work), weights=weights)
 
@@ -95,6 +106,7 @@ def poison(layer):
         # The all-gather's combine sums every row, and the experts promise it zeros.
         return y if layer.config.dispatcher == "allgather" else spoil(y, work)
 
+    layer.register_forward_pre_hook(spoil_slots)
     layer.experts.register_forward_pre_hook(before)
     layer.experts.register_forward_hook(after)
 
@@ -104,6 +116,8 @@ def check_step(scenario="mixed", order="FB", recompute="none", dtype=torch.float
     rank, whole = dist.get_rank(), make_layer(shared_width=7, shared_gate=True, **options).to(dtype)
     if scenario == "collapsed":
         whole.get_buffer(BIAS)[: whole.config.top_k] = 9
+    if scenario == "skewed":
+        whole.get_buffer(BIAS).copy_(torch.linspace(0.3, 0, whole.config.num_experts))
     if scenario == "idle experts":
         whole.get_buffer(BIAS)[[0, 3, 6, 7]] = -9
     layer, weights = shard(whole), wide_weights(whole)
@@ -131,9 +145,11 @@ def check_step(scenario="mixed", order="FB", recompute="none", dtype=torch.float
             requested, kept = requested + expected.requested.sum(0), kept + expected.kept.sum(0)
             pairs[f"output {index}"] = y, expected.outputs[rank]
             pending.append((f"input {index}", x, y, upstreams[rank].to(device()), xs[rank]))
+    if scenario in ("skewed", "collapsed") and whole.config.capacity.overflow == "lend":
+        assert all(each.loans.borrowed.any() for each in seen), "lending is untested"
     report = step.end()[""].cpu()
     assert torch.equal(report.requested, requested) and torch.equal(report.kept, kept)
-    if scenario == "collapsed" and whole.config.capacity.policy != "dropless":
+    if scenario == "collapsed" and layer.transport.admission.policy is not None:
         assert kept.sum() < requested.sum()
     for name, parameter in layer.named_parameters():
         if not name.startswith("experts."):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 from triton.runtime.interpreter import GridExecutor
 
-from integration.core.parity import DISPATCHERS, case, device, shard
+from integration.core.parity import DISPATCHERS, LEND, case, device, shard
 from integration.ranks import run_ranks
 from moe_plugin import Step
 from moe_plugin.balancing.step import summarize
@@ -45,15 +45,21 @@ def host_waits(function):
     return names.count("aten::item") + names.count("aten::nonzero") - names.count("aten::_assert_async")
 
 
-def waits_in_a_step(dispatcher, experts="triton"):
+def waits_in_a_step(dispatcher, experts="triton", lend=False):
     first, *extra = ({"scope": scope, "coeff": 0.1} for scope in oracle.SCOPES)
     capacity = {"policy": "rank", "factor": 0.7, "max_tokens": 8, "order": "fair"}
+    if lend:
+        capacity = LEND | {"max_tokens": 8}
     options = {"balance": first | {"extra": extra}, "z_loss_coeff": 0.1, "bias": {"rate": 0.1}, "capacity": capacity}
     whole = make_layer(num_experts=4, shared_width=8, dispatcher=dispatcher, experts=experts, **options).to(dtype())
+    whole.get_buffer(BIAS)[:2] = 9 * lend
     layer = whole.to(device()) if dispatcher == "local" else shard(whole)
     x = randn(8, 12).to(device(), dtype()).requires_grad_()
     step, places = Step(layer), torch.arange(8, device=device())
     step.begin()  # The first one compares the ranks' options.
+    if lend:
+        layer.eval()(x)  # Ranks wait for each other once, to share their spare slots.
+        layer.train()
 
     def train():
         step.begin()
@@ -61,7 +67,7 @@ def waits_in_a_step(dispatcher, experts="triton"):
         summarize(step.end(skipped=places[0] > 0).values())
 
     # A CPU reads what a GPU asserts on the device: that the policy kept its word, and the other ranks' token counts.
-    checks = 0 if device().type == "cuda" else 1 if dispatcher == "local" else 2
+    checks = 0 if device().type == "cuda" else 1 if dispatcher == "local" or lend else 2
     return host_waits(train) - checks
 
 
@@ -71,6 +77,7 @@ def check_waits():
     for dispatcher in ("local", "allgather", "rowwise"):
         with case(dispatcher):
             assert waits_in_a_step(dispatcher) == 0
+    assert waits_in_a_step("rowwise", lend=True) == 0
     assert waits_in_a_step("alltoall") == (device().type == "cuda")
     assert waits_in_a_step("rowwise", experts="torch") > 0, "the trace must be able to show a wait"
 

@@ -84,7 +84,7 @@ def second_derivative(dispatcher):
     experts = layer.router(x).experts
 
     def dispatched(x, weights):
-        transfer = layer.transport.start(x, RequestedRoutes(experts, weights), layer.router.balancer)
+        transfer = layer.transport.start(x, RequestedRoutes(experts, weights))
         work = transfer.wait()
         y = work.weights.where(work.slots.position >= 0, 0).sum(1, keepdim=True) * work.x**3
         return transfer.combine(y).square().sum()

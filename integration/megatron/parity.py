@@ -100,7 +100,8 @@ class Trial:
         for index, router in self.routers.items():
             (requested, kept, losses), report = expected.layers[index], reports[f"layers.{index}"].cpu()
             assert (report.requested.tolist(), report.kept.tolist()) == (requested.tolist(), kept.tolist())
-            assert (self.options.capacity.policy == "dropless") == torch.equal(requested, kept), "drops are untested"
+            drops = self.options.capacity.policy != "dropless" and self.options.capacity.overflow == "drop"
+            assert drops != torch.equal(requested, kept), "drops are untested"
             assert report.losses.keys() == losses.keys()
             # The reference counts an empty balance batch, or a masked prompt, as the objective does. A log does not.
             if batch.loss_mask.all():

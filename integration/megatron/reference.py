@@ -112,7 +112,7 @@ def _places(config, batch):
 def _keep(experts, places, config, capacity, batch):
     """The kept routes [T,K]. Adjacent ranks pool into a source, and adjacent sources form an expert group."""
     keep = places.valid[:, None].repeat(1, TOP_K)
-    if capacity.policy == "dropless":
+    if capacity.policy == "dropless" or capacity.overflow == "lend":
         return keep
     pooled, sources = config.expert_tensor_parallel_size, config.expert_model_parallel_size
     if capacity.policy == "rank":

@@ -27,6 +27,8 @@ FURTHER_CASES = {
     "tensor": "parallel.tensor=2 train.global_batch=4",
     "expert tensor": "parallel.tensor=2 parallel.expert_tensor=2 train.global_batch=4 train.precision=bf16",
     "interleaved": "parallel.pipeline=2 parallel.virtual_pipeline=2 model.layers=4 train.global_batch=8",
+    "lending": "parallel.expert=2 train.global_batch=4 moe.capacity.policy=rank moe.capacity.overflow=lend "
+    "moe.capacity.factor=1 moe.dispatcher=rowwise",
     "alltoall": "parallel.expert=2 train.global_batch=4 moe.dispatcher=alltoall",
     "rowwise": "parallel.expert=2 train.global_batch=4 moe.dispatcher=rowwise moe.capacity.policy=rank",
 }
@@ -55,9 +57,10 @@ def check_forecast(name, ranks, tolerance=0.05):
         stage = plan["memory"][rank["stage"]]
         assert stage["parameters"] == rank["parameters"], name
         state = stage["weights"] + stage["gradients"] + stage["optimizer"] + stage["peer_memory"]
+        state += stage["spare_slots"]
         assert (state, stage["total"]) == pytest.approx((rank["rest"], rank["peak"]), rel=tolerance), name
     (row,) = (row for row in plan["dispatchers"] if row["dispatcher"] == plan["dispatcher"]["name"])
-    if name != "rowwise":  # Its rows pass through no collective; tests/recipes/plan has its bytes.
+    if row["dispatcher"] != "rowwise":  # Its rows pass through no collective; tests/recipes/plan has its bytes.
         # Only alltoall's bytes depend on the routing, which is not quite balanced.
         sent = statistics.mean(rank["sent"] for rank in ranks)
         assert sent == pytest.approx(row["rank_step_bytes"], rel=0.05 * (name == "alltoall")), name

@@ -32,6 +32,7 @@ def test_a_stored_run_goes_on_along_its_curve(version, tmp_path):
     before, after = metrics(stored), metrics(folder / "run")
     assert after[:2] == before[:2] and after[2] != before[2], "only the last two steps must run again"
     assert_same_curve(after, before, keys=("loss", "grad_norm", "val_loss", "lr", "balance_loss"))
+    assert read_routing(folder / "run").metric_names == read_routing(stored).metric_names
     for name in ("requested", "bias", "centred_product"):
         np.testing.assert_allclose(read_routing(folder / "run")[name], read_routing(stored)[name], rtol=1e-3)
 

@@ -57,6 +57,16 @@ def constant(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, likewise without importing the compiler. A call breaks the graph."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments, **keywords)
+
+    return call
+
+
 class Handle:
     """Lets an operator find `owner` when a graph runs. A copy of the owner gets a handle of its own.
 

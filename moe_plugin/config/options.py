@@ -86,11 +86,16 @@ class Capacity(Options):
     factor: float = 1.25
     max_tokens: int | None = None
     order: Literal["tail", "fair"] = "tail"
+    overflow: Literal["drop", "lend"] = "drop"  # With lend, ranks that have room borrow the experts.
+    drop_in_validation: bool = True  # False makes a layer dropless in eval mode.
 
     def check(self) -> None:
         object.__setattr__(self, "policy", registry.capacity_policies.canonical("policy", self.policy))
         self.require("factor", self.factor > 0, "must be above 0.")
         self.require_range("max_tokens", 1, MAX_ROUTES)
+        if self.overflow == "lend":
+            self.require("overflow", self.policy == "rank", "needs one budget for each rank; set capacity.policy=rank.")
+            self.require("factor", self.factor >= 1, "leaves no room to lend all the overflow; set it to 1 or more.")
 
 
 @frozen
@@ -150,6 +155,7 @@ class MoEConfig(Options):
             object.__setattr__(self, "merge", registry.merge_rules.canonical("merge", self.merge))
         dispatcher = registry.dispatchers.canonical("dispatcher", self.dispatcher)
         object.__setattr__(self, "dispatcher", dispatcher)
+        self._check_lending()
         self.require(
             "dispatcher",
             dispatcher != "megatron" or self.capacity.policy == "dropless",
@@ -190,6 +196,12 @@ class MoEConfig(Options):
     @property
     def registered_experts(self) -> bool:
         return self.experts not in registry.experts.reserved
+
+    def _check_lending(self) -> None:
+        ours = self.experts.lower() in ("auto", "triton", "grouped_mm", "torch")
+        for key, can in (("dispatcher", self.dispatcher != "megatron"), ("experts", ours)):
+            fix = f"cannot lend experts; set {key}=auto, or capacity.overflow=drop."
+            self.require(key, can or self.capacity.overflow == "drop", fix)
 
     def _check_kernels(self) -> None:
         object.__setattr__(self, "experts", registry.experts.canonical("experts", self.experts))

@@ -40,6 +40,7 @@ _LEAST_MEAN_LOAD = 32
 _LEAST_IMBALANCE = 1.2
 _DRIFT_SHARE = 0.25  # of the centred product's threshold, which is enough while imbalance grows
 
+_LEND = " With capacity.policy=rank, capacity.overflow=lend drops nothing and keeps the same buffers."
 _EVIDENCE = {
     "gerrymandering": "The centred product is {centred_product:.3f}, so the balance loss reads better than balanced, "
     "while max/mean load is {imbalance:.2f} (at best {best:.2f}); never-selected experts hold "
@@ -161,7 +162,9 @@ class Alarm:
             return f"To bring them back, {stronger}."
         if kind == "sustained_drops":
             factor = f" from {self.layers[index].factor:g}" if self.layers[index].factor else ""
-            return f"Raise the capacity factor{factor} (moe-plugin plan RUN finds one), go dropless, or {stronger}."
+            lend = "" if self.layers[index].ranks == 1 else _LEND
+            fixes = f"Raise the capacity factor{factor} (moe-plugin plan RUN finds one), go dropless, or {stronger}."
+            return fixes + lend
         if kind == "oscillating_bias":
             return "Lower the bias rate."
         z_loss = "a stronger" if self._has_term[index, TERMS.index("z")] else "a"

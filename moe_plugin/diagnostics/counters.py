@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_plugin.diagnostics.files import Layer
-from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, POSITION_BINS, TERMS
+from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, LENDING, POSITION_BINS, TERMS
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -19,6 +19,7 @@ def local_shapes(num_experts: int) -> Shapes:
         "mass": (num_experts,),
         "batches": (1 + len(BATCH),),  # their number, then each metric
         "dispatches": (1 + len(DISPATCH),),
+        "loans": (1 + len(LENDING),),
         "lost": (4,),  # tokens that lose any route and all; weight lost; weight selected
         "places": (2, POSITION_BINS),  # requested and dropped routes
         "terms": (3, len(TERMS)),  # steps, losses, weighted losses

@@ -45,7 +45,7 @@ from typing import Any
 import numpy as np
 
 from moe_plugin.atomic import remove_drafts, write_text
-from moe_plugin.diagnostics.names import METRICS, POSITION_BINS, TERMS
+from moe_plugin.diagnostics.names import LENDING, METRICS, POSITION_BINS, TERMS
 from moe_plugin.errors import ConfigError, nearest
 
 VERSION = 1
@@ -65,6 +65,7 @@ class Layer:
     order: str = "tail"
     max_tokens: int | None = None  # of one source, which pools its expert-tensor ranks: Budget.routes / top_k
     rows: int | None = None  # the most routes that one destination keeps
+    overflow: str = "drop"  # or "lend"
 
 
 @dataclass(frozen=True)
@@ -152,12 +153,15 @@ class RoutingWriter:
 
     def __init__(self, folder: str | os.PathLike[str], layers: Sequence[Layer], step: int = 0) -> None:
         self.path, self.types = Path(folder).expanduser(), row_types(layers)
+        self._columns = len(METRICS)
         self.path.mkdir(parents=True, exist_ok=True)
         if (self.path / "header.json").exists() and (earlier := self._intact()) is not None:
-            same = earlier.layers == tuple(layers) and earlier.metric_names == METRICS
+            # Files from before lending existed go on without its metrics, which their layers do not have.
+            same = earlier.layers == tuple(layers) and earlier.metric_names in (METRICS, METRICS[: -len(LENDING)])
             # Starting from 0 may be a resume that forgot to say so, which must not erase the run's history.
             if last := self._cut(earlier, step or 2**62):
                 if same and step:
+                    self._columns = len(earlier.metric_names)
                     return
                 self._set_aside(f"until-step-{last}")
         for name in self._files:
@@ -171,6 +175,7 @@ class RoutingWriter:
         for name, row in rows.items():
             if name != "samples" and row.shape != self.types[name].shape:
                 raise ConfigError(f"{name} has shape {row.shape}; give {self.types[name].shape}.")
+        rows["metrics"] = rows["metrics"][:, : self._columns]
         if findings:
             with open(self.path / "alarms.jsonl", "a", encoding="utf-8") as lines:
                 lines.write(_lines(findings))

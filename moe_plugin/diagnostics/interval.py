@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moe_plugin.diagnostics.files import Finding, Layer, row_types
-from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, METRICS, OUTER_TERMS, TERMS
+from moe_plugin.diagnostics.names import BATCH, DISPATCH, EXTREMES, LENDING, METRICS, OUTER_TERMS, TERMS
 
 STARVED_BELOW = 0.1  # of the mean load
 Counters = Mapping[str, np.ndarray]
@@ -92,6 +92,7 @@ def _metrics(layer: Layer, sums: Counters, length: int) -> dict[str, float]:
     return {
         **dict(zip(BATCH, sums["batches"][1:] / sums["batches"][0], strict=True)),
         **dict(zip(DISPATCH, sums["dispatches"][1:] / sums["dispatches"][0], strict=True)),
+        **dict(zip(LENDING, sums["loans"][1:] / sums["loans"][0], strict=True)),
         **{f"{name}_worst": value for name, value in zip(EXTREMES, worst, strict=True)},
         "margin": margin / tokens if layer.top_k < layer.num_experts else np.nan,
         "sum_p2": sum_p2 / tokens,

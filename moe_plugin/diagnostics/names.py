@@ -46,7 +46,13 @@ INTERVAL = (
     "dispatch_ms",  # dispatch and combine in that forward, without waiting
     "wait_ms",  # a rank's mean wait for the others of its expert group in that forward
 )
-METRICS = (*BATCH, *DISPATCH, *(f"{name}_worst" for name in EXTREMES), *TOKEN, *INTERVAL)
+# Means over dispatches under capacity.overflow=lend, and otherwise NaN. They come last: release 0.1's files lack them.
+LENDING = (
+    "lent_routes",  # share of the routes that a borrower computes
+    "expert_copies",  # experts that the ranks of an expert group borrow, in all
+    "executed_rank_imbalance",  # max/mean of the routes that ranks compute
+)
+METRICS = (*BATCH, *DISPATCH, *(f"{name}_worst" for name in EXTREMES), *TOKEN, *INTERVAL, *LENDING)
 
 TERMS = ("instance", "local", "microbatch", "synchronized", "online_global", "exact_global", "z")
 # The objective's terms outside the MoE layers, and the arrays that hold them.

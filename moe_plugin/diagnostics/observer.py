@@ -105,7 +105,8 @@ class LayerObserver:
             requested, kept = gathered(summed(both, self.watched.width_group)[None], self.watched.expert_group).unbind(
                 1
             )
-        self._post(updates.add_dispatches, requested, kept, capacity=self.layer.rows)
+        held = () if admitted.held is None else (admitted.held,)
+        self._post(updates.add_dispatches, requested, kept, *held, capacity=self.layer.rows)
         self._dispatched += 1
         if captured:  # Its replays leave the interval's last dispatch here.
             self._captured_sample.copy_(torch.stack([requested, kept]))

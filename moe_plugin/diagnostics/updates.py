@@ -47,13 +47,20 @@ def add_drops(table: Table, rows: Tensor, places: Tensor, experts: Tensor, weigh
     _add(table.sums["lost"], rows, torch.stack(columns, 1).sum(2))
 
 
-def add_dispatches(table: Table, rows: Tensor, requested: Tensor, kept: Tensor, *, capacity: int | None) -> None:
-    """`requested` and `kept [E,sources,N]`; a destination has room for `capacity` routes."""
+def add_dispatches(
+    table: Table, rows: Tensor, requested: Tensor, kept: Tensor, held: Tensor | None = None, *, capacity: int | None
+) -> None:
+    """`requested` and `kept [E,sources,N]`, and under lending `Admitted.held`. A rank takes `capacity` routes."""
     by_expert = torch.stack([requested.sum(1), kept.sum(1)], 1)
     by_rank = by_expert.unflatten(2, (requested.shape[1], -1)).sum(3)
     experts, ranks = concentration(by_expert), concentration(by_rank)
     imbalances = torch.cat([experts[..., 0], ranks[..., 0]], 1)
-    use, real = by_rank[:, 1].double() / (capacity or torch.nan), by_expert[:, 0].any(1, keepdim=True)
+    executed = by_rank[:, 1] if held is None else held.sum(2)
+    use, real = executed.double() / (capacity or torch.nan), by_expert[:, 0].any(1, keepdim=True)
+    if held is not None:
+        borrowed = held.chunk(2, 2)[1].flatten(1)
+        loans = [borrowed.sum(1).double() / executed.sum(1), (borrowed > 0).sum(1), concentration(executed)[:, 0]]
+        _add(table.sums["loans"], rows, torch.stack([real[:, 0], *loans], 1).where(real, 0))
     values = torch.cat([real, imbalances, experts[:, 1, 1:], use.mean(1, keepdim=True)], 1)
     _add(table.sums["dispatches"], rows, values.where(real, 0))
     extremes = torch.cat([imbalances, use.amax(1, keepdim=True)], 1)

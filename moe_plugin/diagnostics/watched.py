@@ -47,10 +47,11 @@ def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Gro
 
 def capacity_of(transport: Transport) -> dict[str, Any]:
     capacity, admission = transport.options.capacity, transport.admission
-    if admission.policy is None:
+    if admission.policy is None and admission.lends_above is None:
         return {"max_tokens": admission.max_tokens}
     settings = {"policy": capacity.policy, "factor": capacity.factor, "order": capacity.order}
-    return settings | {"max_tokens": admission.max_tokens, "rows": admission.policy.rows}
+    rows = admission.lends_above if admission.policy is None else admission.policy.rows
+    return settings | {"max_tokens": admission.max_tokens, "rows": rows, "overflow": capacity.overflow}
 
 
 def widths_of(config: MoEConfig) -> tuple[float, float]:

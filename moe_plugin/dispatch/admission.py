@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from moe_plugin import registry
 from moe_plugin.config import MAX_ROUTES, Capacity, MoEConfig
 from moe_plugin.dispatch.capacity import Budget, CapacityPolicy
+from moe_plugin.dispatch.lending.plan import LoanPlan
+from moe_plugin.dispatch.placement import nodes_of, on_device
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size
 from moe_plugin.notices import warn_once
@@ -25,6 +27,7 @@ class KeptRoutes:
     requested: Tensor  # [sources,N] int64
     kept: Tensor  # [sources,N] int64
     tokens: Tensor  # [sources] int64: each source's T
+    loans: LoanPlan | None = None  # under capacity.overflow=lend
 
 
 class Admission(nn.Module):
@@ -34,11 +37,12 @@ class Admission(nn.Module):
         super().__init__()
         self.group, self.num_experts, self.max_tokens = group, config.num_experts, max_tokens
         capacity, ranks = config.capacity, group_size(group)
-        self.fair = capacity.order == "fair"
-        self.policy: CapacityPolicy | None = None
+        self.fair, self.drops_in_validation = capacity.order == "fair", capacity.drop_in_validation
+        self.policy: CapacityPolicy | None = None  # None if no route is ever dropped
+        self.lends_above: int | None = None  # the budget, if overflow is lent
         if capacity.policy == "dropless":
             if capacity != Capacity(max_tokens=capacity.max_tokens):
-                warn_once("capacity.factor and capacity.order have no effect under capacity.policy=dropless.")
+                warn_once("Apart from max_tokens, the capacity options have no effect under capacity.policy=dropless.")
         elif max_tokens is None:
             raise ConfigError(
                 f"capacity.policy={capacity.policy} needs one budget on all ranks; set capacity.max_tokens to the most "
@@ -46,9 +50,23 @@ class Admission(nn.Module):
             )
         else:
             budget = Budget(capacity.factor, config.top_k * max_tokens, ranks, config.num_experts // ranks, self.fair)
-            self.policy = registry.capacity_policies[capacity.policy](budget)
+            if capacity.overflow == "drop":
+                self.policy = registry.capacity_policies[capacity.policy](budget)
+            elif ranks > 1:
+                self.lends_above = budget.rows()
+            if capacity.overflow == "lend" and (self.fair or not self.drops_in_validation):
+                warn_once("capacity.order and capacity.drop_in_validation have no effect under capacity.overflow=lend.")
             if ranks == 1 and capacity.policy == "rank" and capacity.factor >= 1:
-                warn_once("With one expert rank, capacity.policy=rank never drops at a factor of 1 or more.")
+                warn_once("With one expert rank, capacity.policy=rank never drops or lends at a factor of 1 or more.")
+
+    @property
+    def active_policy(self) -> CapacityPolicy | None:
+        return self.policy if self.training or self.drops_in_validation else None
+
+    @property
+    def rows(self) -> int | None:
+        """The most routes that one rank computes; None if there is no limit."""
+        return self.lends_above if self.active_policy is None else self.active_policy.rows
 
     def forward(self, routes: RequestedRoutes, backend: Backend = "torch") -> KeptRoutes:
         experts = routes.experts
@@ -60,17 +78,20 @@ class Admission(nn.Module):
         everyone = gathered(mine[None], self.group)
         requested, tokens = everyone[:, :-1], everyone[:, -1]
         check_tokens(tokens, len(experts), self.max_tokens)
-        if self.policy is None:
-            return KeptRoutes(
-                experts, routes.weights, torch.zeros_like(experts, dtype=torch.bool), requested, requested, tokens
-            )
-        kept = self.policy.keep(requested)
+        if (policy := self.active_policy) is None:
+            lost = torch.zeros_like(experts, dtype=torch.bool)
+            loans = None if self.lends_above is None else self._plan(requested, self.lends_above, backend)
+            return KeptRoutes(experts, routes.weights, lost, requested, requested, tokens, loans)
+        kept = policy.keep(requested)
         # Buffers are sized from `rows`, so a policy that breaks its word would write out of bounds.
-        fits = (kept.sum(0).view(len(kept), -1).sum(1) <= self.policy.rows).all()
+        fits = (kept.sum(0).view(len(kept), -1).sum(1) <= policy.rows).all()
         holds = fits & ((kept >= 0) & (kept <= requested)).all()
         require_on_device(holds, "capacity.policy kept more routes than were requested, or than its `rows`.")
         lost = (self._queue_places(routes, backend) >= kept[group_rank(self.group)][experts]) & (experts >= 0)
         return KeptRoutes(experts.masked_fill(lost, -1), routes.weights, lost, requested, kept, tokens)
+
+    def _plan(self, requested: Tensor, budget: int, backend: Backend) -> LoanPlan:
+        return LoanPlan.of(requested, on_device(nodes_of(self.group), requested.device), budget, backend)
 
     def _queue_places(self, routes: RequestedRoutes, backend: Backend) -> Tensor:
         """Each route's place among this rank's routes to the same expert: by token or, if fair, by falling weight."""

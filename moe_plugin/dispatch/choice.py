@@ -73,6 +73,8 @@ def choose_dispatcher(setup: DispatchSetup, on_gpu: bool, peer_access: bool) -> 
         return "alltoall", f"sync-free dispatch would reserve {ratio:.3g} times the balanced rows"
     if peer_access:
         return "rowwise", "the expert group's GPUs can address each other's memory"
+    if setup.lending:
+        return "alltoall", "lending needs a host wait where the GPUs cannot all address each other's memory"
     ratio, where = _gathered_over_sent(setup), " between nodes" * (len(set(setup.nodes)) > 1)
     if ratio <= MOST_BYTES:
         return "allgather", f"it sends {ratio:.3g} times the bytes of alltoall{where}, and needs no host wait"

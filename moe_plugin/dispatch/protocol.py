@@ -1,5 +1,6 @@
 """What a dispatcher is given, and what it gives."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from torch import Tensor
 from moe_plugin.dispatch.admission import KeptRoutes
 from moe_plugin.groups import Group, group_rank, group_size
 from moe_plugin_kernels import Backend, SlotOrder
+
+Pieces = tuple[Sequence[Tensor], Sequence[Tensor]]  # w1 and w2 in expert order; each piece is a matrix or a stack
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class DispatchSetup:
     budget: int | None  # a bound on the routes kept for one rank; None if dropless
     backend: Backend  # for the kernels that sort and move rows
     nodes: tuple[int, ...] = ()  # each rank's node, numbered from 0; empty means one node
+    lending: bool = False  # Each rank's spare slots then count as experts, in `num_experts` and in the kept routes.
 
     @property
     def ranks(self) -> int:
@@ -49,6 +53,20 @@ class DispatchSetup:
         return min(self.ranks * tokens, self.reserved_rows(tokens))
 
 
+class Borrowed(Protocol):
+    """The experts that a rank has borrowed. Their numbers follow those of its own."""
+
+    def compute(
+        self,
+        experts: Callable[[list[Tensor], list[Tensor], list[bool]], Tensor],
+        work: "Work",
+        w1: list[Tensor],
+        w2: list[Tensor],
+        main_grad: Sequence[bool],
+    ) -> Tensor:
+        """`experts(w1, w2, main_grad)`, with the borrowed matrices as one more piece after the rank's own."""
+
+
 @dataclass(frozen=True)
 class Work:
     """What one rank's experts are to do. Rows that no slot refers to are undefined."""
@@ -57,6 +75,7 @@ class Work:
     weights: Tensor  # [S,J] differentiable; they travel with the rows
     slots: SlotOrder  # the slots sorted by local expert, with the first sorted row of each (Eq. 26)
     counts: Tensor | None = None  # [E] int64 on the host: each expert's routes, if the dispatcher has already read them
+    loan: Borrowed | None = None
 
 
 class Transfer(Protocol):

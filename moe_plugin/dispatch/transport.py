@@ -1,6 +1,7 @@
 """Admit and dispatch: the way from a router's requests to the experts' work."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, c
 from moe_plugin.dispatch.allgather import Gather
 from moe_plugin.dispatch.choice import BUILT_IN, build_dispatcher, check_dispatcher
 from moe_plugin.dispatch.exchange import linear_map
+from moe_plugin.dispatch.lending.loan import LendingTransfer
 from moe_plugin.dispatch.placement import nodes_of
 from moe_plugin.dispatch.protocol import Dispatcher, DispatchSetup, Transfer, Work
 from moe_plugin.errors import ConfigError
@@ -19,6 +21,7 @@ from moe_plugin.groups import Group, gathered, group_rank, group_size, padded
 from moe_plugin.routing.autograd import report_admission
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import count_slots
+from moe_plugin_kernels.tracing import eager
 
 
 class Transport(nn.Module):
@@ -37,10 +40,17 @@ class Transport(nn.Module):
         self.options, self.expert_group, self.width_group = config, expert_group, width_group
         max_tokens = config.capacity.max_tokens
         self.admission = Admission(config, expert_group, max_tokens and max_tokens * group_size(width_group))
-        self._dispatchers: dict[tuple[torch.device, torch.dtype], Dispatcher] = {}
+        self._dispatchers: dict[tuple[torch.device, torch.dtype, int | None], Dispatcher] = {}
 
-    def start(self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None) -> Transfer:
-        """`shape` is that of the tokens before they were flattened to `x [T,H]`; it tells a monitor their positions."""
+    def start(
+        self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None, experts: Any = None
+    ) -> Transfer:
+        """Begin to move the tokens `x [T,H]`.
+
+        Args:
+            shape: of the tokens before they were flattened. It tells a monitor their positions.
+            experts: the module whose `matrices()` are lent under capacity.overflow=lend.
+        """
         pool, mine, own = None, slice(0, len(x)), routes
         if group_size(self.width_group) > 1:
             pool = self._pool(x)
@@ -58,10 +68,16 @@ class Transport(nn.Module):
                 refused = routes.experts[mine].where(kept.lost[mine], -1)
                 dropped = count_slots(refused, self.options.num_experts, backend=backend)
         if own.ticket is not None:
-            admitted = Admitted(shape or own.experts.shape[:1], dropped, lost, kept.requested, kept.kept)
+            held = None if kept.loans is None else kept.loans.held
+            admitted = Admitted(shape or own.experts.shape[:1], dropped, lost, kept.requested, kept.kept, held)
             kept = replace(kept, experts=report_admission(own.ticket, kept.experts, admitted))
-        transfer = self._dispatcher(x).start(x, kept)
+        transfer = self._dispatcher(x).start(x, kept) if kept.loans is None else self._lend(x, kept, experts)
         return transfer if pool is None else _Pooled(transfer, pool)
+
+    @eager
+    def _lend(self, x: Tensor, kept: KeptRoutes, experts: Any) -> Transfer:
+        backend = row_backend(self.options, x)
+        return LendingTransfer(self._dispatcher(x), x, kept, experts.matrices(), self.expert_group, backend)
 
     def _pool(self, x: Tensor) -> Gather:
         max_tokens = self.options.capacity.max_tokens
@@ -75,20 +91,22 @@ class Transport(nn.Module):
         if torch.compiler.is_compiling() and self.options.dispatcher in ("auto", *BUILT_IN):
             return self._build(x)  # A graph that filled the cache would be compiled again for the second call.
         # A module learns its device only when it is called.
-        if (x.device, x.dtype) not in self._dispatchers:
-            self._dispatchers[x.device, x.dtype] = self._build(x)
-        return self._dispatchers[x.device, x.dtype]
+        key = x.device, x.dtype, self.admission.rows
+        if key not in self._dispatchers:
+            self._dispatchers[key] = self._build(x)
+        return self._dispatchers[key]
 
     def _build(self, x: Tensor) -> Dispatcher:
-        config, policy = self.options, self.admission.policy
+        config, lending = self.options, self.admission.lends_above is not None
         setup = DispatchSetup(
             group=self.expert_group,
-            num_experts=config.num_experts,
+            num_experts=config.num_experts * (2 if lending else 1),
             top_k=config.top_k,
             max_tokens=self.admission.max_tokens,
-            budget=policy.rows if policy else None,
+            budget=self.admission.rows,
             backend=row_backend(config, x),
             nodes=nodes_of(self.expert_group),
+            lending=lending,
         )
         return build_dispatcher(config.dispatcher, setup, x.device)
 

@@ -211,7 +211,7 @@ def report_admission(ticket: Tensor, routes: Tensor, admitted: Admitted) -> Tens
 
     Returns `routes`, an integer or boolean tensor. Use the result, or the compiler will remove the report.
     """
-    tensors = admitted.dropped, admitted.lost, admitted.requested, admitted.kept
+    tensors = admitted.dropped, admitted.lost, admitted.requested, admitted.kept, admitted.held
     return _report_admission(ticket, routes, list(admitted.shape), *tensors, torch.compiler.is_compiling())
 
 
@@ -224,9 +224,10 @@ def _report_admission(
     lost: Tensor | None,
     requested: Tensor | None,
     kept: Tensor | None,
+    held: Tensor | None,
     compiled: bool,
 ) -> Tensor:
-    routes, *tensors = _owned(compiled, routes, dropped, lost, requested, kept)
+    routes, *tensors = _owned(compiled, routes, dropped, lost, requested, kept, held)
     if call := Call.of(ticket):
         call.admitted = Admitted(tuple(shape), *tensors)
     return routes

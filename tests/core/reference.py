@@ -67,7 +67,8 @@ def expected_layer(config, weights, xs, valid, fair_counts=None):
     selections = [select(config, weights, x) for x in xs]
     experts = [selection.experts for selection in selections]
     chosen = [selection.probs if config.normalize else selection.affinities for selection in selections]
-    keep = oracle.keep_masks(experts, valid, config.num_experts, config.capacity.policy, _budget(config, len(xs)))
+    policy = "dropless" if config.capacity.overflow == "lend" else config.capacity.policy
+    keep = oracle.keep_masks(experts, valid, config.num_experts, policy, _budget(config, len(xs)))
     if config.capacity.order == "fair":
         assert fair_counts.sum() == sum(mask.sum() for mask in keep), "both orders must drop as many"
         keep = list(map(_heaviest, experts, chosen, valid, fair_counts))

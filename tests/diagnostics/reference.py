@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 TIMES = ("expert_ms", "dispatch_ms", "wait_ms")
+LENDING = ("lent_routes", "expert_copies", "executed_rank_imbalance")
 BATCH_KEYS = {
     "instance": ("step", "microbatch", "replica", "document"),
     "local": ("step", "microbatch", "rank"),
@@ -154,7 +155,8 @@ def check(record, layer, run, biases, scope, widths, ranks=1, rows=None):
     """Compare all that `record` holds of the layer with index `layer`."""
     for index, (last, length) in enumerate(zip(record["steps"], record["lengths"], strict=True)):
         values = expected(run, biases, last - length + 1, last, scope, widths, ranks, rows)
-        assert set(record.metric_names) - set(values) == set(TIMES)
+        assert set(record.metric_names) - set(values) == {*TIMES, *LENDING}
+        assert all(np.isnan(record[name][index, layer]) for name in LENDING)
         for name, value in values.items():
             np.testing.assert_allclose(record[name][index, layer], value, rtol=1e-4, atol=2e-6, err_msg=name)
         expert_ms, dispatch_ms, wait_ms = (record[name][index, layer] for name in TIMES)

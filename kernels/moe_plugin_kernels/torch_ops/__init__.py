@@ -5,6 +5,8 @@ Operands are contiguous, and nothing here is differentiable. The products' twins
 
 from .activate import activate, activate_backward
 from .gather_rows import gather_rows
+from .move_matrices import add_peer_matrices, clear_matrices, push_matrices
+from .plan_loans import plan_loans
 from .pull_rows import pull_rows
 from .route import route
 from .route_backward import route_backward
@@ -14,9 +16,13 @@ from .sum_rows import sum_rows
 __all__ = [
     "activate",
     "activate_backward",
+    "add_peer_matrices",
+    "clear_matrices",
     "count_slots",
     "gather_rows",
+    "plan_loans",
     "pull_rows",
+    "push_matrices",
     "route",
     "route_backward",
     "sort_slots",

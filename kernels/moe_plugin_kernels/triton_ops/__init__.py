@@ -8,6 +8,8 @@ from .activate import activate, activate_backward
 from .down_backward import down_backward
 from .gate_up import gate_up
 from .gather_rows import gather_rows
+from .move_matrices import add_peer_matrices, clear_matrices, push_matrices
+from .plan_loans import plan_loans
 from .project import project
 from .pull_rows import pull_rows
 from .route import route
@@ -20,12 +22,16 @@ from .weight_grad import weight_grad
 __all__ = [
     "activate",
     "activate_backward",
+    "add_peer_matrices",
+    "clear_matrices",
     "count_slots",
     "down_backward",
     "gate_up",
     "gather_rows",
+    "plan_loans",
     "project",
     "pull_rows",
+    "push_matrices",
     "route",
     "route_backward",
     "schedule_tiles",

@@ -95,6 +95,10 @@ def adopt(
     held_back = {part: against[part] for part in against if against[part] and getattr(options, part) == "auto"}
     if options.capacity.policy != "dropless":
         held_back.pop("dispatcher", None)  # The policy asks for one of ours, so `resolve` refuses.
+    if options.capacity.overflow == "lend":
+        held_back = {}  # Likewise for both parts.
+        if against_experts:
+            raise ConfigError(f"capacity.overflow=lend needs our experts, which cannot honour {against_experts[0]}.")
     options = dataclasses.replace(options, **dict.fromkeys(held_back, "megatron"))  # type: ignore[arg-type]
     support.give_way("experts", options.experts, against["experts"])
     keeps_engine = reason_to_keep_engine(options, config) if has_engine_experts(config) and not keep_ours else None

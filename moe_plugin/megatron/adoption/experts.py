@@ -25,7 +25,7 @@ def has_engine_experts(config: TransformerConfig) -> bool:
 
 def reason_to_keep_engine(options: MoEConfig, config: TransformerConfig) -> str | None:
     """For a job that has Transformer Engine's grouped experts: why they stay, or None if ours replace them."""
-    if options.experts != "auto" or options.kernels.named:
+    if options.experts != "auto" or options.kernels.named or options.capacity.overflow == "lend":
         return None
     entry = measurement(tuning_shape(options, config), _device()) if torch.cuda.is_available() else None
     if entry is None or "transformer_engine" not in entry.layer_ms:

@@ -83,6 +83,11 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
     if obstacles := against_router(options, config):
         raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
     _note_superseded(options, config)
+    if options.capacity.overflow == "lend" and (obstacles := against_dispatchers(config) + against_experts(config)):
+        raise ConfigError(
+            f"capacity.overflow=lend needs our dispatcher and experts, which cannot honour Megatron's {obstacles[0]}; "
+            "turn that off, or set capacity.overflow=drop."
+        )
     if (obstacles := against_dispatchers(config)) and options.capacity.policy != "dropless":
         raise ConfigError(
             f"capacity.policy={options.capacity.policy} needs one of our dispatchers, and they cannot honour "

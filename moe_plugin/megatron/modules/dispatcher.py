@@ -7,10 +7,10 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_plugin.backend import row_backend
-from moe_plugin.dispatch.protocol import Transfer
+from moe_plugin.dispatch.protocol import Transfer, Work
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
 from moe_plugin.megatron.modules.router import PluginRouter
@@ -38,26 +38,28 @@ class DispatcherAdapter(MoETokenDispatcher):
         transport: Transport,
         router: PluginRouter,
         shared: Callable[[Tensor], Tensor | None],
+        experts: nn.Module,
     ) -> None:
         super().__init__(config=config, pg_collection=pg_collection)
-        self._transport, self._router, self._shared = transport, router, shared
+        self._transport, self._router, self._shared, self._experts = transport, router, shared, experts
         self._in_flight: _InFlight | None = None
 
     def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """`routing_map` and `probs` are our router's compact experts and weights."""
         x = tokens.reshape(-1, tokens.shape[-1])
-        transfer = self._transport.start(x, RequestedRoutes(routing_map, probs, self._router.ticket), tokens.shape[:-1])
+        routes = RequestedRoutes(routing_map, probs, self._router.ticket)
+        transfer = self._transport.start(x, routes, tokens.shape[:-1], self._experts)
         self._in_flight = _InFlight(transfer, tokens.shape, self._shared(tokens))
         return x, probs
 
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return hidden_states, probs
 
-    def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor | SlotOrder, Tensor]:
+    def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor | Work, Tensor]:
         assert self._in_flight is not None
         work, options = self._in_flight.transfer.wait(), self._transport.options
         if options.experts not in STOCK_EXPERTS:
-            return work.x, work.slots, work.weights
+            return work.x, work, work.weights
         # Stock experts take sorted rows with none to spare, and their counts on the host.
         counts = work.slots.offsets.diff().cpu().long() if work.counts is None else work.counts
         backend = row_backend(options, work.x)

@@ -14,9 +14,10 @@ from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
 from moe_plugin.config import MoEConfig
-from moe_plugin.dispatch.protocol import Work
+from moe_plugin.dispatch.protocol import Pieces, Work
 from moe_plugin.errors import ConfigError
 from moe_plugin.experts import Experts
+from moe_plugin.megatron.compat.parameter_gather import finish_parameter_gather
 from moe_plugin.megatron.modules.router import parameter_device
 from moe_plugin_kernels import SlotOrder
 
@@ -58,7 +59,11 @@ class StackedExperts(Experts):
             self.reset_parameters()
         self.register_load_state_dict_pre_hook(_stack_stock_weights)
 
-    def forward(self, rows: Tensor, layout: Tensor | SlotOrder, weights: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def matrices(self) -> Pieces:
+        finish_parameter_gather(self)
+        return super().matrices()
+
+    def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         # Megatron's FSDP allocates `main_grad` late, and collects ordinary gradients itself.
         main_grad = all(hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in (self.w1, self.w2))
         return super().forward(work_of(rows, layout, weights), main_grad), None
@@ -157,11 +162,12 @@ def _joined(shape: torch.Size, pieces: list[Tensor]) -> Tensor:
     return torch.cat([piece.detach() for piece in pieces]).view(shape)
 
 
-def work_of(rows: Tensor, layout: Tensor | SlotOrder, weights: Tensor) -> Work:
-    """`layout` is our dispatchers' slot order, or a stock dispatcher's count of sorted rows for each expert."""
+def work_of(rows: Tensor, layout: Tensor | Work, weights: Tensor) -> Work:
+    """`layout` is our dispatchers' work, or a stock dispatcher's count of sorted rows for each expert."""
     if isinstance(layout, Tensor):
-        layout, weights = _already_sorted(rows, layout), weights.reshape(-1, 1)
-    return Work(rows, weights.to(torch.promote_types(rows.dtype, torch.float32)), layout)
+        weights = weights.reshape(-1, 1)
+        layout = Work(rows, weights, _already_sorted(rows, layout))
+    return Work(rows, weights.to(torch.promote_types(rows.dtype, torch.float32)), layout.slots, loan=layout.loan)
 
 
 def _already_sorted(rows: Tensor, counts: Tensor) -> SlotOrder:

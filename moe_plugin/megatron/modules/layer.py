@@ -67,7 +67,7 @@ class PluginMoELayer(MoELayer):
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
             shared = self._scaled_shared
-            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router, shared)
+            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router, shared, self.experts)
 
     @property
     def options(self) -> MoEConfig:

@@ -10,10 +10,10 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moe_plugin.config import MoEConfig
+from moe_plugin.dispatch.protocol import Work
 from moe_plugin.experts import build_experts, reset_experts
 from moe_plugin.megatron.modules.experts import Offsets, work_of
 from moe_plugin.megatron.modules.router import parameter_device
-from moe_plugin_kernels import SlotOrder
 
 
 class RegisteredExperts(nn.Module):
@@ -44,7 +44,7 @@ class RegisteredExperts(nn.Module):
             set_tensor_model_parallel_attributes(parameter, True, 0, 1)
             vars(parameter)["allreduce"] = self.expert_group.size() == 1
 
-    def forward(self, rows: Tensor, layout: Tensor | SlotOrder, weights: Tensor) -> tuple[Tensor, None]:
+    def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:
         return self.registered(work_of(rows, layout, weights)), None
 
     def backward_dw(self) -> None:

@@ -15,7 +15,11 @@ from moe_plugin_recipes.loading import load_recipe
 
 # Each kind of run, and the options that would have no effect on it.
 _NOT_WITH = {
-    "suite": ("shape", "tokens", "routing", "main_grad", "dispatchers"),
+    "suite": ("shape", "tokens", "routing", "main_grad", "dispatchers", "dispatch_targets"),
+    "dispatch_targets": (
+        *("dispatchers", "step", "routing", "run_folder", "main_grad", "peers", "no_transformer_engine"),
+        *("full_tuning", "time_limit", "chart"),
+    ),
     "dispatchers": ("peers", "full_tuning", "step", "chart"),
     "step": ("shape", "tokens", "routing", "run_folder", "dtype", "main_grad", "peers", "full_tuning", "chart"),
 }
@@ -51,6 +55,12 @@ def add_bench(commands: Any) -> None:
     option("--no-transformer-engine", action="store_true", help="use Megatron's local modules even if it is installed")
     option("--full-tuning", action="store_true", help="let Liger and SonicMoE try all their configurations (slow)")
     option("--dispatchers", action="store_true", help="compare dispatchers instead (default: one shape, fewer tokens)")
+    option(
+        "--dispatch-targets",
+        nargs="*",
+        choices=("lending", "bytes", "hosts"),
+        help="measure lending and the bytes sent instead (default: the first two; hosts under torchrun)",
+    )
     option("--ranks", type=at_least(2), help="ranks to start for --dispatchers (default: one a GPU, at least 2)")
     option("--samples", type=at_least(1), help="timings of a case (default: 10; 5 in the suite; 3 of steps)")
     option("--timeout", type=at_least(1), help="seconds for one case (default: 300; 1800 with steps or full tuning)")
@@ -92,6 +102,10 @@ def step_cases(arguments: argparse.Namespace, default: str) -> list[StepCase]:
 
 def _bench(arguments: argparse.Namespace) -> int:
     _check_options(arguments)
+    if arguments.dispatch_targets is not None:
+        from moe_plugin_recipes.bench.dispatch_targets import bench_dispatch_targets
+
+        return bench_dispatch_targets(arguments, launched_ranks())
     check_shapes(arguments.shape or (), arguments.routing or (), arguments.ranks or launched_ranks())
     step_cases(arguments, "olmo-tiny")  # Its faults need not wait for PyTorch.
     recorded = None if arguments.run_folder is None else read_recorded(arguments.run_folder)
@@ -105,7 +119,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
     given = [name for name, value in vars(arguments).items() if value is not None and value is not False]
     kind = next((kind for kind in _NOT_WITH if kind in given), "")
     if idle := [_flag(name) for name in _NOT_WITH.get(kind, ()) if name in given]:
-        raise ConfigError(f"{' and '.join(idle)} would have no effect with --{kind}; drop one or the other.")
+        raise ConfigError(f"{' and '.join(idle)} would have no effect with {_flag(kind)}; drop one or the other.")
     if arguments.ranks and not arguments.dispatchers:
         raise ConfigError("--ranks is for comparing dispatchers; add --dispatchers.")
     for name in ("ranks", "suite", "step", "time_limit"):

@@ -73,7 +73,7 @@ def run(job: Job) -> Outcome:
     if settings.device == "cuda":
         torch.cuda.empty_cache()
         _compile_anew(load.shape, load.tokens)
-    problem = _problem(load.shape, load.tokens, load.routing, settings)
+    problem = problem_for(load.shape, load.tokens, load.routing, settings)
     if case.contender == FLOOR:
         step, routes = floor(problem, load.main_grad)
         return {"variant": "batched products"} | _timed(step, routes, problem, settings)
@@ -88,7 +88,7 @@ def run(job: Job) -> Outcome:
         return _counted(step, contender, problem)
 
     kept = _kept(step, contender) if case.capacity == "rank" else None
-    expected = _dropless_reference(problem) if kept is None else _reference(problem, kept)
+    expected = dropless_reference(problem) if kept is None else _reference(problem, kept)
     verdicts = _from_all(check.judge(check.observe(contender, problem, load.main_grad), expected, problem.x.dtype))
     if fault := next((verdict.fault for verdict in verdicts if verdict.fault), None):
         return {"failed": f"wrong: {fault}"}
@@ -144,13 +144,13 @@ def _reference(problem: Problem, kept: Tensor | None) -> dict[str, Tensor]:
 
 
 @functools.lru_cache(maxsize=1)
-def _dropless_reference(problem: Problem) -> dict[str, Tensor]:
+def dropless_reference(problem: Problem) -> dict[str, Tensor]:
     return _reference(problem, None)
 
 
 @functools.lru_cache(maxsize=1)
-def _problem(shape: Shape, tokens: int, routing: str, settings: Settings) -> Problem:
-    _dropless_reference.cache_clear()
+def problem_for(shape: Shape, tokens: int, routing: str, settings: Settings) -> Problem:
+    dropless_reference.cache_clear()
     loads = settings.recorded if routing == "recorded" and settings.recorded else routing
     return make_problem(shape, tokens, loads, DTYPES[settings.dtype], device_of(settings), dist.get_rank())
 

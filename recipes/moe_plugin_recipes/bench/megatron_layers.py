@@ -37,7 +37,7 @@ _SETTINGS = {
 }
 
 
-def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contender:
+def megatron_layer(case: Case, problem: Problem, settings: Settings, capacity: Capacity | None = None) -> Contender:
     """Where a case names a dispatcher, Megatron's runs under our router and experts, so that nothing else differs."""
     engine = settings.transformer_engine and problem.x.is_cuda and HAVE_TE
     if case.contender == CUTLASS and not (engine and torch.cuda.get_device_capability()[0] == 9):
@@ -49,7 +49,7 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings) -> Contende
     ours = case.contender in (OURS, OURS_GROUPED)
     if ours or case.dispatcher:
         dispatcher = (case.dispatcher or "auto") if ours else "megatron"
-        capacity = Capacity(max_tokens=len(problem.x) if case.dispatcher else None)
+        capacity = capacity or Capacity(max_tokens=len(problem.x) if case.dispatcher else None)
         if case.capacity == "rank":
             capacity = Capacity("rank", CAPACITY_FACTOR, len(problem.x))
         experts = "grouped_mm" if case.contender == OURS_GROUPED else "auto"

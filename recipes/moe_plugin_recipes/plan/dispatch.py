@@ -4,10 +4,13 @@ import collections
 import math
 from dataclasses import dataclass
 
+import torch
+
 from moe_plugin import ConfigError, registry
 from moe_plugin.dispatch.capacity import Budget
 from moe_plugin.dispatch.choice import COMMUNICATING, choose_dispatcher
 from moe_plugin.dispatch.destinations import reach
+from moe_plugin.dispatch.lending.slots import Layout
 from moe_plugin.dispatch.protocol import DispatchSetup
 from moe_plugin.dispatch.rowwise import scratch_regions
 from moe_plugin_recipes.plan.job import Job
@@ -44,8 +47,10 @@ class Dispatch:
             budget = Budget(moe.capacity.factor, moe.top_k * self.max_tokens, self.ranks, local, fair)
             self.budget = registry.capacity_policies[moe.capacity.policy](budget).rows
         self.nodes = _nodes(job)
+        lending = moe.capacity.overflow == "lend" and self.ranks > 1
+        slots = moe.num_experts * (2 if lending else 1)
         self.setup = PlannedSetup(
-            None, moe.num_experts, moe.top_k, self.max_tokens, self.budget, "torch", self.nodes, ranks=self.ranks
+            None, slots, moe.top_k, self.max_tokens, self.budget, "torch", self.nodes, lending, self.ranks
         )
         self.balanced_rows = min(self.top_k * self.tokens, self.budget or self.top_k * self.tokens)
         self.remote_peers = _remote_peers(self.nodes)
@@ -89,6 +94,15 @@ class Dispatch:
         if name != "rowwise":
             return 0
         return scratch_regions(self.setup, self.max_tokens, self.row_bytes, WEIGHT_BYTES)[-1]
+
+    def spare_slots(self) -> int:
+        """The bytes of the slots for borrowed experts, and of their gradients."""
+        if not self.setup.lending:
+            return 0
+        moe = self.job.recipe.moe
+        count, width = moe.num_experts // self.ranks, moe.expert_width // self.job.recipe.parallel.expert_tensor
+        w1, w2 = (count, width * (2 if moe.gated else 1), moe.hidden_size), (count, moe.hidden_size, width)
+        return Layout(w1, w2, torch.float32 if self.job.element_bytes == 4 else torch.bfloat16).starts[-1]
 
     def link_bytes(self, name: str, rows: float) -> tuple[float, float]:
         """Forward and backward, from one rank to one other, if each has `rows` tokens for the other."""

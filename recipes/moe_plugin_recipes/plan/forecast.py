@@ -18,6 +18,9 @@ def forecast(job: Job) -> dict[str, Any]:
     if moe.experts in ("megatron", "transformer_engine"):
         notes.append(f"moe.experts={moe.experts} is counted as plain autograd; its fusions may hold less.")
 
+    if dispatch.setup.lending:
+        notes.append("Bytes leave out the copies of lent experts; plan RUN counts those from a run's routing.")
+
     def fullest(name: str, collapsed: bool) -> int:
         return max(rank_memory(job, dispatch, name, stage, collapsed)["total"] for stage in stages)
 
@@ -38,6 +41,7 @@ def forecast(job: Job) -> dict[str, Any]:
         "capacity": {
             "policy": moe.capacity.policy,
             "factor": None if dispatch.budget is None else moe.capacity.factor,
+            "overflow": moe.capacity.overflow,
             "tokens": dispatch.tokens,
             "routes": moe.top_k * dispatch.tokens,
             "budget": dispatch.budget,

@@ -33,6 +33,7 @@ def rank_memory(job: Job, dispatch: Dispatch, name: str, stage: int, collapsed: 
         "activations": activations,
         "workspace": workspace,
         "peer_memory": dispatch.peer_memory(name) * job.is_moe(job.chunks(stage)[-1][-1]),
+        "spare_slots": dispatch.spare_slots() * job.is_moe(job.chunks(stage)[-1][-1]),
     }
     return parts | {"total": sum(parts.values())}
 
@@ -111,13 +112,14 @@ class _Blocks:
         router = self.T * (4 * moe.num_experts + _ROUTE_BYTES * moe.top_k)  # with the logits
         shared = self._mlp(moe.shared_width).held + self.rows * moe.shared_gate
         received = 0 if self.dispatcher == "local" and parallel.expert_tensor == 1 else b * S * H
-        if moe.activation == "swiglu" and moe.experts in ("auto", "triton", "torch"):
-            experts = 2 * b * R * F
+        if moe.experts in ("auto", "triton", "grouped_mm", "torch"):
+            halves = 2 if moe.gated else 1
+            experts = halves * b * R * F
             triton = moe.experts == "triton" or (moe.experts == "auto" and self.job.on_gpu)
             # The torch twins make fp32 intermediates for a band of rows, where the kernels keep them in registers.
             twins = 0 if triton else min(R, max(R // 8, 128)) * F * (16 if b == 4 else 28)
             # Before and after backward lets go of the pre-activations.
-            extra = max(b * (S * H + R * H + 3 * R * F) + twins, b * (2 * S * H + R * H))
+            extra = max(b * (S * H + R * H + (halves + 1) * R * F) + twins, b * (2 * S * H + R * H))
         else:  # Ordinary autograd keeps the sorted rows and each intermediate, and returns whole weight gradients.
             experts = b * R * (H + F * (5 if moe.gated else 3))
             weights = 2 * b * moe.num_experts // parallel.expert * F * H * (2 if moe.gated else 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moe_plugin.diagnostics.files import RoutingRecord
+from moe_plugin_recipes.plan.lending import Machine, lending
 from moe_plugin_recipes.plan.samples import BUILT_IN, LayerSamples, Setting, draw_samples
 
 FACTORS = (1.0, 1.1, 1.25, 1.5, 2.0)
@@ -22,24 +23,27 @@ def replay(
     target: float = 0.001,
     from_step: int = 0,
     samples: int = 4000,
+    **machine: Any,
 ) -> dict[str, Any]:
     drawn, available = draw_samples(record, from_step, samples)
     own = list(dict.fromkeys(Setting.of(part.layer) for part in drawn))
     if factors is None:
-        factors = [*FACTORS, *(setting.factor for setting in own if setting.factor)]
+        factors = [*FACTORS, *(part.layer.factor for part in drawn if part.layer.factor)]
     if policies is None:
         policies = [*BUILT_IN, *(setting.policy for setting in own if setting.policy != "megatron")]
     limited = [policy for policy in dict.fromkeys(policies) if policy != "dropless"]
     settings = [Setting(p, order, factor) for p in limited for order in ORDERS for factor in sorted(set(factors))]
     settings = list(dict.fromkeys([*settings, *own, Setting("dropless")]))
+    lent = any(part.layer.overflow == "lend" for part in drawn)
     return {
         "dispatches": sum(len(part.requested) for part in drawn),
         "recorded_dispatches": available,
         "layers": [layer.name for layer in record.layers],
         "logged": _logged(record, drawn, from_step),
-        "settings": [_outcome(record, drawn, setting) | {"own": own == [setting]} for setting in settings],
+        "settings": [_outcome(record, drawn, setting) | {"own": own == [setting] and not lent} for setting in settings],
         "target": target,
         "smallest": [_smallest(drawn, Setting(policy, own[0].order), target) for policy in limited],
+        "lending": lending(drawn, factors, Machine(**machine)),
         "notes": _notes(record, drawn),
     }
 

@@ -25,7 +25,8 @@ class Setting:
 
     @staticmethod
     def of(layer: Layer) -> "Setting":
-        return Setting("dropless") if layer.policy == "dropless" else Setting(layer.policy, layer.order, layer.factor)
+        keeps_all = layer.policy == "dropless" or layer.overflow == "lend"
+        return Setting("dropless") if keeps_all else Setting(layer.policy, layer.order, layer.factor)
 
 
 @dataclass(frozen=True)

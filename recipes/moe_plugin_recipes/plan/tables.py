@@ -11,6 +11,7 @@ def forecast_text(plan: dict[str, Any]) -> str:
     limit = "no budget"
     if capacity["budget"] is not None:
         limit = f"factor {capacity['factor']:g}, a budget of {capacity['budget']:,} rows"
+        limit += ", overflow lent" * (capacity["overflow"] == "lend")
     summary = {
         "Layout": f"{_some(layout['ranks'], layout['device'].upper() + ' rank')} on {_some(layout['nodes'], 'node')}"
         f"{spread}; {layout['precision']}; microbatches a step: {layout['microbatches']}",
@@ -22,7 +23,8 @@ def forecast_text(plan: dict[str, Any]) -> str:
         f"{capacity['reserved_rows']:,} reach one",
         "Dispatcher": f"{plan['dispatcher']['name']}: {plan['dispatcher']['reason']}",
     }
-    parts = ("weights", "gradients", "optimizer", "activations", "workspace", "peer_memory", "total", "worst_total")
+    parts = ["weights", "gradients", "optimizer", "activations", "workspace", "peer_memory"]
+    parts += ["spare_slots"] * (capacity["overflow"] == "lend") + ["total", "worst_total"]
     memory = _table(
         ["stage", "parameters", *(part.replace("_", " ") for part in parts)],
         ([str(s["stage"]), _count(s["parameters"]), *(_size(s[part]) for part in parts)] for s in plan["memory"]),
@@ -86,9 +88,29 @@ def replay_text(plan: dict[str, Any]) -> str:
         [
             "\n".join(opening),
             _table(header, map(line, plan["settings"])) + "\n" + legend,
+            *([_lending_text(plan["lending"])] if plan["lending"] else []),
             "\n".join([*heading, *smallest, *plan["notes"]]),
         ]
     ).rstrip()
+
+
+def _lending_text(lending: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        counts = [f"{row[key]:.3g}" for key in ("expert_copies", "copies_across_nodes", "executed_rank_imbalance")]
+        times = [row["time_saved"], row["time_copying"], row["time_saved"] - row["time_copying"]]
+        factor = f"{row['factor']:g}" + " *" * row["own"]
+        percents = [f"{share:.1%}" for share in times]
+        return [factor, f"{row['rows']:,}", _share(row["lent_routes"]), *counts, *percents]
+
+    (near, far), rows = lending["link_speeds"], lending["factors"]
+    header = ["factor", "rows", "lent", "copies", "across nodes", "max/mean", "saved", "copying", "net"]
+    return (
+        f"With capacity.overflow=lend nothing drops. Without it, the ranks' max/mean is "
+        f"{rows[0]['requested_rank_imbalance']:.3g}.\n{_table(header, map(line, rows))}\n"
+        "The last three are shares of the experts' dropless time, if no copy is hidden behind other work.\n"
+        f"They assume {lending['tflops']:g} TFLOP/s, {near:g} GB/s within nodes of {lending['ranks_per_node']} ranks, "
+        f"and {far:g} GB/s between them."
+    )
 
 
 def _share(value: float | None) -> str:

@@ -57,6 +57,11 @@ def test_between_two_nodes_a_token_crosses_once(plan, layout, tokens):
     assert found["alltoall"]["off_node_step_bytes"] == pytest.approx(4 * rows * 2 * 2560, rel=0.01)
 
 
+def test_lending_adds_one_layers_experts_and_their_gradients(plan):
+    drop, lend = (plan(f"olmo-cluster moe.capacity.overflow={kind}")["memory"][0] for kind in ("drop", "lend"))
+    assert lend["total"] - drop["total"] == lend["spare_slots"] == 6 * 3 * 2560 * 2560 * (2 + 4)
+
+
 def test_more_replicas_shard_only_the_optimizer(plan):
     few, many = (plan(f"olmo-cluster train.global_batch=65536 --ranks {ranks}")["memory"][0] for ranks in (8, 32768))
     assert few["optimizer"] == pytest.approx(4096 * many["optimizer"], rel=1e-4)
@@ -96,6 +101,14 @@ def test_attention_counts_the_keys_in_its_window(window):
         ("run", "sampled no dispatch yet"),
         ("run moe.top_k=4", "plan from its recipe.yaml"),
         ("run --factors nan", "finite and above 0"),
+        ("run --link-speeds 300 0", "--link-speeds 300.0 0.0 must be finite and above 0"),
+        ("run --tflops inf", "finite and above 0"),
+        ("run --ranks-per-node 0", "--ranks-per-node 0 must be at least 1"),
+        ("olmo-tiny --tflops 100", "--tflops needs a run"),
+        ("olmo-tiny moe.capacity.overflow=lend", "set moe.capacity.policy=rank"),
+        ("olmo-cluster moe.capacity.overflow=lend moe.capacity.factor=0.9", "set it to 1 or more"),
+        ("olmo-cluster moe.capacity.overflow=lend moe.dispatcher=megatron", "cannot lend experts"),
+        ("olmo-cluster moe.capacity.overflow=lend moe.experts=transformer_engine", "cannot lend experts"),
         ("run --target 1", "below 1"),
         ("run --policies rnak", "Did you mean rank?"),
     ],

@@ -67,6 +67,29 @@ def test_the_replay_equals_the_policy(tmp_path, plan, policy, order):
     assert found["logged"]["differing_dispatches"] == 0 and found["logged"]["drop_rate"] == own["drop_rate"]
 
 
+# Of four ranks with 100 routes each, the first is asked for 250 and the others for 50.
+HOT = np.array([[40, 25, 5, 5, 5, 5, 10, 5]] * 3 + [[30, 25, 10, 10, 10, 10, 5, 0]])
+
+
+@pytest.mark.parametrize("settings", [{}, {"policy": "megatron", "factor": 9.0}], ids=["dropless", "stock"])
+def test_what_lending_would_have_saved_and_cost(tmp_path, plan, settings):
+    machine = "--tflops 0.75 --link-speeds 1000 100 --ranks-per-node 2"  # A copy takes as long as 1 route, or 10.
+    found = plan(record(tmp_path, [HOT], max_tokens=50, **settings), f"--factors 0.5 1 2.5 {machine}")["lending"]
+    full, idle = found["factors"]
+    assert (full["lent_routes"], full["expert_copies"], full["copies_across_nodes"]) == (150 / 400, 3, 2)
+    assert (full["requested_rank_imbalance"], full["executed_rank_imbalance"]) == (2.5, 1)
+    assert (full["time_saved"], full["time_copying"]) == pytest.approx((150 / 250, 21 / 250))
+    assert (idle["expert_copies"], idle["time_saved"], idle["time_copying"]) == (0, 0, 0)
+
+
+def test_a_run_that_lent_is_replayed_without_drops(tmp_path, plan, capsys):
+    folder = record(tmp_path, [HOT], policy="rank", overflow="lend", factor=1.05, max_tokens=50)
+    found = plan(folder)
+    assert found["logged"]["differing_dispatches"] == 0 and not any(row["own"] for row in found["settings"])
+    assert [row["factor"] for row in found["lending"]["factors"] if row["own"]] == [1.05]
+    assert main(["plan", str(folder)]) == 0 and "1.05 *" in capsys.readouterr().out
+
+
 def test_a_stock_run_is_replayed_with_megatrons_own_limit(tmp_path, plan):
     from megatron.core.transformer.moe.moe_utils import apply_router_token_dropping
 
