@@ -13,8 +13,8 @@ from moe_plugin_recipes.doctor.examine import examine
 def sound_then_faulty():
     first, speaks = examine()
     if dist.get_rank() == 1:
-        sound = experts.swiglu_experts
-        experts.swiglu_experts = lambda *args, **kwargs: 1.2 * sound(*args, **kwargs)
+        sound = experts.routed_experts
+        experts.routed_experts = lambda *args, **kwargs: 1.2 * sound(*args, **kwargs)
         sys.modules["moe_plugin.megatron"] = None  # Its import then fails.
     return first, speaks, examine()[0]
 

@@ -50,7 +50,7 @@ def toy_rounds():
             Stage("tune-olmo-small", 300, f"{PLUGIN} tune olmo-small {TOY} --samples 1"),
         ],
         [
-            Stage("learning", 300, f"integration.gpu.learning --steps 5 --least-gain 1 {TOY}"),
+            Stage("learning", 300, f"integration.gpu.learning --steps 8 --least-gain 1 {TOY}"),
             Stage("bench", 300, f"{_BENCH} --shape 32,16,16,6,2 --tokens 64 --routing skewed --dtype fp32 --samples 1"),
         ],
     ]

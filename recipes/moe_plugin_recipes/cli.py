@@ -87,8 +87,9 @@ def _train(arguments: argparse.Namespace) -> None:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     corpus = open_corpus(recipe.data, recipe.model.sequence_length)
     from moe_plugin_recipes.training.run import train
+    from moe_plugin_recipes.tune.training import with_fixed_kernels
 
-    train(recipe, corpus)
+    train(recipe, corpus, with_fixed_kernels)
 
 
 def _line(error: BaseException) -> str:

@@ -1,17 +1,15 @@
 """The command's options. Nothing here imports PyTorch."""
 
 import argparse
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.errors import nearest
 from moe_plugin_recipes.arguments import FigureFile
-from moe_plugin_recipes.bench.plan import OURS, PEERS, ROUTINGS, SHAPES, SKEW, STOCK, Shape, StepCase
+from moe_plugin_recipes.bench.options import check_shapes, launched_ranks, step_cases
+from moe_plugin_recipes.bench.plan import PEERS, ROUTINGS, SHAPES, Shape
 from moe_plugin_recipes.bench.recorded import read_recorded
-from moe_plugin_recipes.bench.stock_settings import stock_settings
-from moe_plugin_recipes.loading import load_recipe
 
 # Each kind of run, and the options that would have no effect on it.
 _NOT_WITH = {
@@ -68,36 +66,6 @@ def add_bench(commands: Any) -> None:
     option("--chart", metavar="FILE", help="draw the layers' throughput into a .png, .svg or .pdf")
     option("--json", action="store_true", help="print a list of objects, and nothing else, to stdout")
     parser.set_defaults(run=_bench)
-
-
-def launched_ranks() -> int:
-    """How many ranks torchrun has started, or 1."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
-
-
-def check_shapes(shapes: Sequence[Shape], routings: Sequence[str], ranks: int) -> None:
-    for shape in shapes:
-        if shape.num_experts % ranks:
-            raise ConfigError(
-                f"--shape {shape.name} has {shape.num_experts} experts, which {ranks} ranks cannot share; change "
-                "--shape or the number of ranks."
-            )
-        if "skewed" in routings and not shape.can_skew:
-            raise ConfigError(
-                f"--routing skewed needs at least {SKEW} times top_k experts, and --shape {shape.name} has fewer; "
-                "choose router or uniform."
-            )
-
-
-def step_cases(arguments: argparse.Namespace, default: str) -> list[StepCase]:
-    """Megatron comes first, since ours is checked against it."""
-    if arguments.step is None and not arguments.suite:
-        return []
-    words = arguments.step or []
-    name, *overrides = words if words and "=" not in words[0] else [default, *words]
-    recipe = load_recipe(name, overrides + ["model.backend=torch"] * arguments.no_transformer_engine)
-    stock_settings(recipe)
-    return [StepCase(" ".join([name, *overrides]), recipe, contender) for contender in (STOCK, OURS)]
 
 
 def _bench(arguments: argparse.Namespace) -> int:

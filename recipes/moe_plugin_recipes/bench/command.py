@@ -12,7 +12,7 @@ import torch
 from moe_plugin import ConfigError
 from moe_plugin_recipes.arguments import FigureFile
 from moe_plugin_recipes.bench import report
-from moe_plugin_recipes.bench.arguments import launched_ranks, step_cases
+from moe_plugin_recipes.bench.options import launched_ranks, step_cases
 from moe_plugin_recipes.bench.plan import FLOOR, Case, Job, Settings, StepCase
 from moe_plugin_recipes.bench.recorded import Recorded
 from moe_plugin_recipes.bench.schedule import Batch, batches

@@ -2,24 +2,24 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from megatron.core.activations import squared_relu
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from moe_plugin import Capacity, Step
+from moe_plugin import Capacity, MoEConfig, Step
 from moe_plugin.backend import choose_kernels, shape_of, summary
+from moe_plugin.config.options import Activation, KernelChoice
 from moe_plugin.experts import Experts
 from moe_plugin.megatron import config_from_megatron, install
+from moe_plugin.megatron.adoption.experts import tuning_shape
+from moe_plugin.megatron.adoption.translate import megatron_activation
 from moe_plugin_recipes.bench.contender import Contender, Missing, Outputs
 from moe_plugin_recipes.bench.plan import (
-    ACTIVATIONS,
     BALANCE_COEFF,
     CAPACITY_FACTOR,
     CUTLASS,
@@ -54,7 +54,13 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings, capacity: C
             capacity = Capacity("rank", CAPACITY_FACTOR, len(problem.x))
         experts = "grouped_mm" if case.contender == OURS_GROUPED else "auto"
         kernels = {"experts": experts, "kernels": dict(case.kernels), "triton": case.triton}
-        spec = install(spec, config_from_megatron(config, dispatcher=dispatcher, capacity=capacity, **kernels))
+        options = config_from_megatron(config, dispatcher=dispatcher, capacity=capacity, **kernels)
+        if (
+            case.dispatcher
+        ):  # Naming our kernels keeps `auto` from taking Transformer Engine's, which wait for the host.
+            named, _ = choose_kernels(options, tuning_shape(options, config), problem.x.device)
+            options = dataclasses.replace(options, kernels=KernelChoice(**named))
+        spec = install(spec, options)
     layer = spec(config=config).to(problem.x.device)
     if ours or case.dispatcher:
         variant = experts_of(layer, case.workload.main_grad) + ", fused permute" * (engine and not ours)
@@ -93,6 +99,7 @@ def experts_of(layer: Any, main_grad: bool) -> str:
 def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
     shape, dtype = problem.shape, problem.x.dtype
     gathers = case.contender == "megatron-allgather" or case.dispatcher == "allgather"
+    activation = MoEConfig(1, 1, 2, 2, activation=cast(Activation, shape.activation))
     further = {}
     if setting := _SETTINGS.get(case.contender):
         if not engine or setting not in {field.name for field in dataclasses.fields(TransformerConfig)}:
@@ -108,10 +115,7 @@ def _config(case: Case, problem: Problem, engine: bool) -> TransformerConfig:
         moe_shared_expert_intermediate_size=shape.shared_width or None,
         moe_router_topk_scaling_factor=float(shape.top_k),
         moe_aux_loss_coeff=BALANCE_COEFF,
-        gated_linear_unit=shape.gated,
-        activation_func=squared_relu
-        if shape.activation == "squared_relu"
-        else getattr(F, ACTIVATIONS[shape.activation]),
+        **megatron_activation(activation),
         add_bias_linear=False,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,

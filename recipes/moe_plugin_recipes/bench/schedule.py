@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_plugin_recipes.bench.arguments import check_shapes, launched_ranks
+from moe_plugin_recipes.bench.options import check_shapes, launched_ranks
 from moe_plugin_recipes.bench.plan import (
     DISPATCHERS,
     FLOOR,

@@ -18,6 +18,9 @@ def stock_settings(recipe: Recipe) -> dict[str, Any]:
     for key, fix, differs in (
         ("parallel.devices", "1, and the other parallel keys to their defaults", ranks > 1),
         ("train.precision", "bf16", recipe.train.precision == "fp16"),
+        ("moe.score", "softmax", moe.score not in ("softmax", "topk_softmax", "sigmoid")),
+        ("moe.bias.controller", "sign", moe.bias.moves and moe.bias.controller != "sign"),
+        ("moe.balance.loss", "switch", balance.loss != "switch"),
         ("moe.merge", "olmo", bool(moe.shared_width) and moe.scales.shared != 1),
         ("moe.normalize", "true", sigmoid and moe.normalize != (moe.top_k > 1)),
         ("moe.capacity.policy", "dropless", moe.capacity.policy != "dropless"),

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from moe_plugin import MoEConfig
 from moe_plugin.backend import choose_experts
 from moe_plugin.dispatch.choice import choose_dispatcher
-from moe_plugin.dispatch.peer_memory import locate
+from moe_plugin.dispatch.placement import locate
 from moe_plugin.groups import Group, gathered_objects, group_rank, group_size
 from moe_plugin_recipes.doctor.check import check_layer
 from moe_plugin_recipes.plan.dispatch import PlannedSetup
@@ -134,7 +134,7 @@ def _checks(devices: list[torch.device], group: Group) -> list[dict[str, Any]]:
     dispatchers = ["local"]
     if group is not None:
         place = locate(group)
-        shares_memory = place.peer_access if devices[0].type == "cuda" else place.nodes == 1
+        shares_memory = place.peer_access if devices[0].type == "cuda" else len(set(place.nodes)) == 1
         dispatchers = ["alltoall", "allgather"] + ["rowwise"] * shares_memory
     return [
         check_layer(device, dtype, dispatcher, group)

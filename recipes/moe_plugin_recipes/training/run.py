@@ -4,7 +4,7 @@ import contextlib
 import errno
 import logging
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
@@ -26,12 +26,11 @@ from moe_plugin_recipes.training.ranks import joined
 from moe_plugin_recipes.training.record import RunRecord
 from moe_plugin_recipes.training.resume import OtherTokens, Start, candidates, find_start, identity
 from moe_plugin_recipes.training.trainer import build_trainer, prepare_process
-from moe_plugin_recipes.tune.training import with_fixed_kernels
 
 _log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, corpus: Corpus) -> None:
+def train(recipe: Recipe, corpus: Corpus, with_fixed_kernels: Callable[..., Recipe]) -> None:
     """Train to `train.steps`, from the run folder's newest intact checkpoint if it has one."""
     on_gpu, folder = prepare_process(recipe.parallel), RunFolder(recipe.run_dir)
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)

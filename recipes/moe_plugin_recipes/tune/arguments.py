@@ -8,7 +8,8 @@ from typing import Any
 from moe_plugin import ConfigError
 from moe_plugin.config import Activation
 from moe_plugin_recipes.arguments import add_import, import_modules
-from moe_plugin_recipes.bench.arguments import at_least, launched_ranks, parse_shape
+from moe_plugin_recipes.bench.arguments import at_least, parse_shape
+from moe_plugin_recipes.bench.options import launched_ranks
 from moe_plugin_recipes.bench.plan import SHAPES
 from moe_plugin_recipes.plan.job import load_job
 

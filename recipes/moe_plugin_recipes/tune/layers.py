@@ -53,7 +53,7 @@ def _workload(target: Target) -> plan.Workload:
     """A layer on one rank, with the target's experts and rows, within what the benchmark's check can follow."""
     shape, kind = target.shape, Activation.parse(target.shape.activation)
     experts, top_k = max(2, min(shape.experts, shape.hidden)), max(2, target.per_row)
-    # Clamps and the like change the time of neither layer by much.
+    # Clamps, and another function of the gate, change the time of neither layer by much.
     activation = kind.name if kind.name in plan.ACTIVATIONS else "swiglu"
     sizes = plan.Shape(
         "tuned", shape.hidden, shape.width, target.shared_width, experts, min(top_k, experts), activation

@@ -112,6 +112,7 @@ def test_a_time_limit_keeps_the_first_cases_and_names_the_rest(bench):
         ("--chart chart.doc", "end it with one of .png"),
         ("--step olmo-tinny", "Did you mean olmo-tiny?"),
         ("--step moe.merge=equal_branch_mass", "cannot follow moe.merge"),
+        ("--step moe.score=sqrtsoftplus", "cannot follow moe.score"),
         ("--step parallel.devices=2", "cannot follow parallel.devices"),
     ],
 )

@@ -16,7 +16,7 @@ def test_a_sound_machine(capsys):
     assert len(report["checks"]) == 2 * len(report["devices"])
     assert all(0 < check["error"] <= check["limit"] for check in report["checks"])
     takes = [path["takes"] for path in report["auto"]]
-    assert takes[:3] == ["triton" if torch.cuda.is_available() else "torch", "torch", "local"]
+    assert takes[:3] == [*["grouped_mm" if torch.cuda.is_available() else "torch"] * 2, "local"]
 
 
 def test_tf32_is_off_for_the_check_alone(request):
@@ -42,8 +42,8 @@ def wrong_gradient(y):
     ],
 )
 def test_a_faulty_kernel(fault, said, capsys, monkeypatch):
-    sound = experts.swiglu_experts
-    monkeypatch.setattr(experts, "swiglu_experts", lambda *args, **kwargs: fault(sound(*args, **kwargs)))
+    sound = experts.routed_experts
+    monkeypatch.setattr(experts, "routed_experts", lambda *args, **kwargs: fault(sound(*args, **kwargs)))
     assert main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert said in printed and "do not train here" in printed
