@@ -58,7 +58,11 @@ merge_rules = Registry(
     equal_branch_mass="moe_plugin.config.merge:equal_branch_mass",
     width_proportional="moe_plugin.config.merge:width_proportional",
 )
-bias_controllers = Registry("moe_plugin.bias_controllers", sign="moe_plugin.balancing.bias:sign")
+bias_controllers = Registry(
+    "moe_plugin.bias_controllers",
+    sign="moe_plugin.balancing.bias:sign",
+    quantile="moe_plugin.balancing.quantile:Quantile",
+)
 capacity_policies = Registry(
     "moe_plugin.capacity_policies",
     reserved=("dropless",),

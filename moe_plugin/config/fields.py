@@ -68,9 +68,12 @@ def frozen(cls: type[T]) -> type[T]:
         if not hasattr(self, name) or getattr(self, name) != value:
             refuse(self, name, value)
 
+    def restore(self: Any, state: dict[str, Any]) -> None:
+        """Unpickling goes through the checks, and gives fields that an older release lacked their defaults."""
+        self.__init__(**{field.name: state[field.name] for field in dataclasses.fields(self) if field.name in state})
+
     cls.__setattr__ = assign  # type: ignore[method-assign]
-    # Unpickling goes through the checks, and gives fields that an older release lacked their defaults.
-    cls.__setstate__ = lambda self, state: cls.__init__(self, **state)  # type: ignore[attr-defined]
+    cls.__setstate__ = restore  # type: ignore[attr-defined]
     FROZEN_CLASSES.append(cls)
     return cls
 

@@ -71,11 +71,11 @@ class Bias(Options):
 
     @property
     def in_use(self) -> bool:
-        return ever_positive(self.rate) or self.frozen
+        return self.moves or self.frozen
 
     @property
     def moves(self) -> bool:
-        return ever_positive(self.rate) and not self.frozen
+        return (ever_positive(self.rate) or self.controller == "quantile") and not self.frozen  # It has no rate.
 
 
 @frozen

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from moe_plugin import Balance, Bias, MoEConfig
 from moe_plugin.balancing.losses import relative_load
 from moe_plugin.config import Scope
+from moe_plugin_recipes.study import recovery
 from moe_plugin_recipes.study.batches import Batches
 from moe_plugin_recipes.study.domains import Domain
 from moe_plugin_recipes.study.figures import compare_arms
@@ -37,6 +38,8 @@ _METRICS = {
 
 
 def run(settings: Scopes, domains: Sequence[Domain]) -> Result:
+    if settings.start == "collapsed":
+        return recovery.run(settings, domains)
     batches = Batches(settings, domains)
     runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
     jobs = list(itertools.product(range(settings.seed, settings.seed + settings.seeds), ARMS))

@@ -1,7 +1,7 @@
 """What each study can be given as `key=value`. Nothing here imports PyTorch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from moe_plugin import MoEConfig
 from moe_plugin.config import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, Scope
@@ -114,6 +114,7 @@ class Scopes(Training):
     microbatches: int = 2
     coeff: float = 0.01
     bias_rate: float = 0.01  # At a long run's 0.001, the bias could not catch up with the router in these few steps.
+    start: Literal["fresh", "collapsed"] = "fresh"  # From a collapsed router, it compares the bias rules and the loss.
 
     def check(self) -> None:
         super().check()

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from moe_plugin import route
 from moe_plugin_recipes.study.batches import Batches
 from moe_plugin_recipes.study.domains import read_domains
-from moe_plugin_recipes.study.scopes import ARMS, arm_config, in_one_process
+from moe_plugin_recipes.study.scopes import ARMS, arm_config, in_one_process, run
 from moe_plugin_recipes.study.settings import Scopes
 from moe_plugin_recipes.study.trainer import Trainer
 
@@ -64,3 +65,10 @@ def test_each_group_holds_one_domain_and_no_held_out_text(groups, tmp_path):
         turns = [step.count(letter) for letter in (b"a", b"b", b"c")]
         assert sum(turns) == groups and max(turns) - min(turns) <= 1
     assert len(set(map(tuple, steps))) > 1
+
+
+def test_from_a_collapsed_router_the_quantile_rule_balances_before_a_slow_sign_rule():
+    settings = dataclasses.replace(SETTINGS, start="collapsed", steps=25, seeds=1, sequence_length=64)
+    arms = run(settings, read_domains(settings)).values
+    assert all(arm["first_imbalance"] > 3 for arm in arms.values())
+    assert arms["quantile"]["steps"] <= 25 < arms["sign at 0.001"]["steps"]
