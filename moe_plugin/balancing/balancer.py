@@ -4,6 +4,7 @@ A forward cannot tell whether it is an evaluation or a warm-up, but a training m
 that is where routes are counted, where counts are summed over ranks, and where the losses' gradients arise.
 """
 
+from torch.nn.utils.parametrize import is_parametrized
 import dataclasses
 import enum
 from typing import Any
@@ -111,7 +112,7 @@ class Balancer(SelectionBias):
         if may_train and not checkpoints.recomputing:
             self.host.before_training_forward(self)
         call = checkpoints.call_for(self, router.training)
-        call.weight = router.weight if router.weight.requires_grad else None
+        call.weight = _trained_weight(router)
         call.holds_bias, bias = self.host.holds_bias(router), self.options.bias
         if may_train and call.training and call.weight is None and self._moves_bias and not bias.with_frozen_router:
             warn_once("A frozen router keeps its selection bias; to move it anyway, set bias.with_frozen_router=true.")
@@ -311,6 +312,13 @@ class Balancer(SelectionBias):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget_step()
+
+
+def _trained_weight(router: Any) -> Tensor | None:
+    """None if the router is frozen. It is also frozen under a LoRA adapter, which is saved without the bias."""
+    parametrized = is_parametrized(router, "weight")
+    weight = next(router.parametrizations.weight.parameters()) if parametrized else router.weight
+    return weight if weight.requires_grad else None
 
 
 def capturing(tensor: Tensor) -> bool:

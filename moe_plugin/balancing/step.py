@@ -51,7 +51,7 @@ class Step:
 
     def configure(self, *, balance: Mapping[str, Any] | None = None, bias: Mapping[str, Any] | None = None) -> None:
         """Between steps, and on all ranks: replace some fields of every layer's `Balance` and `Bias`."""
-        self._require_ended("The options were changed")
+        self._require_ended("Step.configure")
         for balancer in self.balancers.values():
             balancer.configure(
                 balance=dataclasses.replace(balancer.options.balance, **balance or {}),
@@ -70,7 +70,7 @@ class Step:
         """
         if microbatches < 1:
             raise ConfigError("must be at least 1.", "microbatches", microbatches)
-        self._require_ended("A step began")
+        self._require_ended("Step.begin")
         self._microbatches = microbatches
         if number is not None:
             self.go_to(number)
@@ -130,9 +130,9 @@ class Step:
             reports[name] = balancer.end_step(balancer.counters.with_values(*totals), skipped, microbatches)
         return reports
 
-    def _require_ended(self, event: str) -> None:
+    def _require_ended(self, method: str) -> None:
         if self.calls:
-            raise ConfigError(f"{event} before the last one ended; call Step.end after each optimizer step.")
+            raise ConfigError(f"{method} came before the last step ended; call Step.end after each optimizer step.")
 
     def _summed(self, tensors: list[Tensor]) -> list[Tensor]:
         """A copy of each layer's flat tensor, summed over its token group by one collective for all layers."""

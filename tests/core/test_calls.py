@@ -1,5 +1,6 @@
 """A layer that is recomputed, frozen, left in eval mode, or run more or less often than once a microbatch."""
 
+from torch.nn.utils.parametrize import register_parametrization
 import copy
 import gc
 import itertools
@@ -205,9 +206,21 @@ def test_a_layer_that_did_not_run_is_in_no_average(scope, tmp_path):
     assert_close(losses[0].nansum(), loss)
 
 
+class LoRA(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Parameter(randn(1, 12)), nn.Parameter(torch.zeros(8, 1))
+
+    def forward(self, weight):
+        return weight + self.up @ self.down
+
+
 FREEZES = {
     "the layer": lambda layer: layer.requires_grad_(False),
     "the router": lambda layer: layer.router.requires_grad_(False),
+    "under a LoRA adapter": lambda layer: register_parametrization(
+        layer.requires_grad_(False).router, "weight", LoRA()
+    ),
 }
 
 

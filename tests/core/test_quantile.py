@@ -76,7 +76,7 @@ def test_the_bias_is_the_same_however_the_step_is_cut():
 @pytest.mark.parametrize("groups", [{}, {"num_groups": 4, "group_top_k": 2}])
 def test_skewed_scores_are_balanced_within_a_few_steps(groups):
     layer = make_layer(num_experts=16, top_k=4, score="sigmoid", bias=QUANTILE, **groups)
-    imbalance = [step_on(layer, randn(1, 4096, 12) + 1) for _ in range(10)]
+    imbalance = [step_on(layer, randn(1, 4096, 12) + 1.7) for _ in range(10)]
     assert imbalance[0] > 2.5 and max(imbalance[5:]) < 1.15, imbalance
 
 

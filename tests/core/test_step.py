@@ -93,7 +93,7 @@ def test_a_missing_end_is_refused():
     layer = make_layer()
     step = Step(layer)
     Window().drive(step, layer)
-    with pytest.raises(ConfigError, match="before the last one ended"):
+    with pytest.raises(ConfigError, match="before the last step ended"):
         step.begin()
     with pytest.raises(ConfigError, match="microbatches=0"):
         step.begin(0)

@@ -68,7 +68,7 @@ def test_each_group_holds_one_domain_and_no_held_out_text(groups, tmp_path):
 
 
 def test_from_a_collapsed_router_the_quantile_rule_balances_before_a_slow_sign_rule():
-    settings = dataclasses.replace(SETTINGS, start="collapsed", steps=25, seeds=1, sequence_length=64)
+    settings = Scopes(start="collapsed", steps=15, seeds=1, lr=1e-6)  # The router all but stands still.
     arms = run(settings, read_domains(settings)).values
     assert all(arm["first_imbalance"] > 3 for arm in arms.values())
-    assert arms["quantile"]["steps"] <= 25 < arms["sign at 0.001"]["steps"]
+    assert arms["quantile"]["steps"] <= 15 < arms["sign at 0.001"]["steps"]
