@@ -4,13 +4,13 @@ A forward cannot tell whether it is an evaluation or a warm-up, but a training m
 that is where routes are counted, where counts are summed over ranks, and where the losses' gradients arise.
 """
 
-from torch.nn.utils.parametrize import is_parametrized
 import dataclasses
 import enum
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from moe_plugin import compat, registry
 from moe_plugin.agreement import require_same

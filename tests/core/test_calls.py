@@ -1,6 +1,5 @@
 """A layer that is recomputed, frozen, left in eval mode, or run more or less often than once a microbatch."""
 
-from torch.nn.utils.parametrize import register_parametrization
 import copy
 import gc
 import itertools
@@ -11,6 +10,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin import Step, notices
