@@ -14,6 +14,7 @@ import pytest
 from integration.ranks import run_ranks
 from integration.recipes.jobs import checkpoints
 from integration.recipes.runs import as_torchrun, command, metrics, train_here
+from moe_plugin.lightning import checkpoint
 from moe_plugin_recipes import cli
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.training.record import RunRecord
@@ -49,6 +50,10 @@ def ruin_weights_in_step(number):
     return mock.patch.object(RunRecord, "on_train_batch_end", hook)
 
 
+def endless_skips(folder):
+    return attempt(folder, "train.precision=fp16 moe.balance.coeff=1e9 train.steps=60")
+
+
 def nan_validation(folder):
     with ruin_weights_in_step(2):
         return attempt(folder, "train.steps=2 train.checkpoint_every=1 train.keep_checkpoints=1")
@@ -69,6 +74,17 @@ def replace(folder):
 def replaced_in_a_step(folder):
     with in_step(2, lambda: replace(folder)):
         return attempt(folder, "train.checkpoint_every=2 monitor.every=1")
+
+
+def replaced_in_a_save(folder):
+    save = checkpoint.save
+
+    def late(*arguments, **keywords):
+        replace(folder)
+        return save(*arguments, **keywords)
+
+    with mock.patch.object(checkpoint, "save", late):
+        return attempt(folder, "train.checkpoint_every=2")
 
 
 def vanished(folder):
@@ -103,7 +119,7 @@ def begun_on_a_card(folder):
 
 
 CASES = (
-    *(nan_validation, nan_after_a_save, replaced_in_a_step, vanished),
+    *(endless_skips, nan_validation, nan_after_a_save, replaced_in_a_step, replaced_in_a_save, vanished),
     *(closed_stdout, no_stdout, without_the_comment, begun_on_a_card),
 )
 
@@ -120,6 +136,12 @@ def ended(tmp_path_factory):
     return lambda case: (root / case.__name__, results[case.__name__])
 
 
+def test_fp16_that_skips_every_step_stops_and_says_why(ended):
+    folder, (status, error) = ended(endless_skips)
+    assert status == 1 and "fp16" in error.splitlines()[-1] and "skipped" in error.splitlines()[-1]
+    assert checkpoints(folder) == []
+
+
 def test_a_nan_validation_loss_is_not_saved_over_the_good_checkpoint(ended):
     folder, (status, error) = ended(nan_validation)
     assert status == 1 and "Its validation loss is nan" in error
@@ -132,7 +154,7 @@ def test_a_checkpoint_pushes_out_no_other_until_it_has_given_a_finite_loss(ended
     assert checkpoints(folder) == ["step-00000001", "step-00000002"]
 
 
-@pytest.mark.parametrize("case", [replaced_in_a_step])
+@pytest.mark.parametrize("case", [replaced_in_a_step, replaced_in_a_save])
 def test_a_job_whose_folder_was_replaced_ends_and_leaves_the_other_alone(ended, case):
     folder, (status, error) = ended(case)
     assert status == 1 and "was replaced by another job's folder" in error

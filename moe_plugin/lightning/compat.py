@@ -1,6 +1,8 @@
 """Every use of a private name of Lightning's, with its reason. Checked against 2.6."""
 
+import subprocess
 from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -13,3 +15,14 @@ def replace_sigterm_handler(trainer: Trainer, handler: Callable[..., None]) -> N
 def set_received_sigterm(trainer: Trainer, received: bool) -> None:
     """`Trainer.received_sigterm` makes the loops raise `SIGTERMException` after the batch, and has no setter."""
     trainer._signal_connector.received_sigterm = received
+
+
+def launch_ranks(trainer: Trainer) -> list[subprocess.Popen]:
+    """Starts this node's other ranks, unless a launcher has, and returns the list that Lightning's launcher watches.
+
+    Lightning kills this process, without a word, as soon as one in that list leaves with a status other than 0.
+    Emptying the list is the only way to stop that.
+    """
+    launcher: Any = trainer.strategy.launcher
+    launcher.launch(lambda: None)
+    return launcher.procs

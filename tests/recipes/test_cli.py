@@ -50,6 +50,7 @@ def refusal(capsys, *arguments):
         ("moe.capacity.max_tokens=8", "moe.capacity.max_tokens=8 is below"),
         ("moe.dispatcher=megatron moe.capacity.policy=rank", "cannot carry capacity.policy=rank"),
         ("moe.dispatcher=local parallel.expert=2 parallel.devices=2", "moe.dispatcher=local needs"),
+        ("data.format=csv", "error: data.format='csv': is not a format that can be read. Choose from auto"),
         ("data.path=nowhere", "data.path='nowhere'"),
         ("data.path=empty.txt", "data.path='empty.txt'"),
         ("parallel.expert=2", "parallel.devices=1 must be a multiple of parallel.expert=2; set it to 2"),

@@ -11,9 +11,19 @@ MAX_VOCAB_SIZE = 2**31  # Megatron stores ids as int32.
 FORMATS = ("auto", "text", "jsonl", "parquet", "arrow", "uint16", "uint32")
 
 
+class _DataError(ConfigError):
+    """Its key is already whole, and its reason is a sentence of its own."""
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.fix}"
+
+    def within(self, section: str) -> ConfigError:
+        return self
+
+
 def refusal(key: str, value: object, reason: str) -> ConfigError:
     """The error for `data.<key>`. File names and libraries' messages may hold line breaks; the result never does."""
-    return ConfigError(" ".join(f"data.{key}={value!r}: {reason}".splitlines()))
+    return _DataError(" ".join(reason.splitlines()), f"data.{key}", value)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import warnings
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -102,10 +101,13 @@ class _Shard(ABC):
 
 class _MegatronShard(_Shard):
     def _open(self) -> None:
+        with warnings.catch_warnings(action="ignore"):  # About optional GPU libraries, which reading does not need.
+            from moe_plugin.megatron.compat.datasets import open_indexed
+
         index = self._file.with_suffix(".idx")
         self._source.refuse_pointer(index)
         try:
-            self._reader, self._dtype, self._size, self.documents = _open_dataset(self._file)
+            self._reader, self._dtype, self._size, self.documents = open_indexed(self._file.with_suffix(""))
         except (AssertionError, IndexError, OverflowError, ValueError, struct.error) as error:
             reason = f"{index} is damaged or is not a Megatron index. Copy or build it again."
             raise self._source.refusal(reason) from error
@@ -161,22 +163,3 @@ class _ArrayShard(_Shard):
             f"where {self.count:,} ids of {self._dtype.name} take {self._size:,}. It is truncated, or of another "
             "type; copy it again, or set data.format."
         )
-
-
-def _open_dataset(file: Path) -> tuple[Any, np.dtype, int, int]:
-    """Megatron's reader for the .bin file, the type of its ids, the bytes that the index expects, and its documents.
-
-    Megatron writes sequences back to back, so the index has nothing more to tell. Dropping it, and reading without
-    a memory map, leaves no descriptor open.
-    """
-    with warnings.catch_warnings(action="ignore"):  # About optional GPU libraries, which reading does not need.
-        from megatron.core.datasets.indexed_dataset import IndexedDataset
-
-    class Dataset(IndexedDataset):
-        def __del__(self) -> None:
-            """Megatron's prints a traceback when the index could not be read."""
-
-    dataset = Dataset(str(file.with_suffix("")), mmap=False)
-    index, dtype = dataset.index, np.dtype(dataset.index.dtype)
-    size = int(index.sequence_pointers[-1]) + int(index.sequence_lengths[-1]) * dtype.itemsize if len(index) else 0
-    return dataset.bin_reader, dtype, size, max(len(index.document_indices) - 1, 0)

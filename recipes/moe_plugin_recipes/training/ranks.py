@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from megatron.core import parallel_state
 
 from moe_plugin import ConfigError
+from moe_plugin.lightning.compat import launch_ranks
 from moe_plugin_recipes.recipe import Parallel
 from moe_plugin_recipes.training.lifeline import GRACE, Lifeline
 
@@ -63,14 +64,13 @@ def _join(trainer: Trainer) -> list[subprocess.Popen]:
     if parent is not None:
         threading.Thread(target=_follow, args=(int(parent), met), daemon=True).start()
     os.environ[_PARENT] = str(os.getpid())
-    strategy.launcher.launch(lambda: None)
+    watched = launch_ranks(trainer)
     del os.environ[_PARENT]
     strategy.accelerator.setup_device(strategy.root_device)
     DDPStrategy.setup_distributed(strategy)  # Megatron's groups depend on options that have yet to be compared.
     met.set()
-    # Lightning would kill this process, without a word, as soon as one of them left with a status other than 0.
-    children = list(strategy.launcher.procs)
-    strategy.launcher.procs.clear()
+    children = list(watched)
+    watched.clear()  # From here on the lifeline reports a rank's end, with its cause.
     return children
 
 

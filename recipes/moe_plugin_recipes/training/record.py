@@ -80,7 +80,9 @@ class RunRecord(Callback):
         """`weights` is the step whose weights gave the result that is not finite."""
         saved = self.folder.checkpoint_steps()
         fix = f"Resume from the last checkpoint with run_dir={self.recipe.run_dir} and a lower train.lr."
-        if len(saved) > 1 and saved[-1] == weights:
+        if not saved:
+            fix = "There is no checkpoint yet; start again with a lower train.lr."
+        elif len(saved) > 1 and saved[-1] == weights:
             fix = (
                 "The last checkpoint holds the weights that gave this, so branch from the one before: set a new "
                 f"run_dir, train.resume_from={self.folder.checkpoint(saved[-2])} and a lower train.lr."
