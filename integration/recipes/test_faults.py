@@ -152,3 +152,20 @@ def test_non_finite_router_input_on_one_rank_is_named_on_all_and_not_saved(monit
     assert (metrics(run)[-1]["step"], metrics(run)[-1]["grad_norm"]) == (7, None)
     if monitor:
         assert json.loads((run / "routing/alarms.jsonl").read_text())["kind"] == "nonfinite_scores"
+
+
+def swap_folders(folder, other, rank):
+    def swap(_):
+        folder.rename(folder.with_name("moved"))
+        other.rename(folder)
+
+    if rank == 0:
+        before_step(2, swap)
+
+
+@pytest.mark.slow
+def test_a_job_whose_folder_is_replaced_ends_on_every_rank(run, tmp_path):
+    before = contents(run)
+    job = Job(tmp_path / "mine", fault=functools.partial(swap_folders, tmp_path / "mine", run))
+    assert job.wait() == [1, 1] and all("run_dir=" in error.splitlines()[-1] for error in job.errors), job.errors
+    assert contents(tmp_path / "mine") == before
