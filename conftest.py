@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -13,6 +14,17 @@ os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "0"
 torch.backends.cuda.matmul.allow_tf32 = False
 # The user's own tuned kernels would change what `auto` takes.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent / ".test_cache")
+
+
+@pytest.fixture(autouse=True)
+def restored_loggers():
+    """The commands set our loggers up for their whole process, which would hide later tests' records from `caplog`."""
+    loggers = [logging.getLogger(name) for name in ("moe_plugin", "moe_plugin_recipes")]
+    before = [(logger.level, list(logger.handlers), logger.propagate) for logger in loggers]
+    yield
+    for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):
+        logger.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate
 
 
 def pytest_runtest_setup(item):

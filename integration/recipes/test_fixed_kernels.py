@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -51,6 +53,10 @@ def history(folder):
     start("retuned")
     start("branch", f"run_dir={folder / 'branch'} train.resume_from={folder / 'run'}")
     start("other options", "moe.kernels.down=torch")
+    edit(kernels=RETUNED | {"down": "triton_of_an_older_release"})
+    start("removed candidate", "moe.kernels.down=torch")
+    edit(kernels=None)
+    start("damaged", "moe.kernels.down=torch")
     edit(version=2)
     start("newer")
     return found
@@ -66,10 +72,27 @@ def test_all_ranks_keep_the_first_choice(start, ranks):
     assert [rank[start] for rank in ranks] == [(0, [TUNED], "None")] * 2
 
 
-def test_other_options_choose_anew_with_a_warning(ranks):
-    (status, (kernels,), warning), other = (rank["other options"] for rank in ranks)
-    assert status == 0 and kernels["down"] == "torch" and other[1] == [kernels] and "other options" in warning
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [("other options", "other options"), ("removed candidate", "is unknown"), ("damaged", "cannot be kept")],
+)
+def test_a_record_that_cannot_be_followed_gives_a_new_choice_and_a_warning(start, cause, ranks):
+    (status, (kernels,), warning), other = (rank[start] for rank in ranks)
+    assert status == 0 and kernels["down"] == "torch" and other[1] == [kernels] and cause in warning
 
 
 def test_a_newer_record_stops_every_rank(ranks):
     assert [rank["newer"][:2] for rank in ranks] == [(2, [])] * 2
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_tunes_once(tmp_path):
+    def train(steps):
+        keys = f"parallel.accelerator=gpu train.precision=bf16 moe.shared_width=16 train.steps={steps}"
+        arguments = [sys.executable, "-m", "moe_plugin_recipes", *command(tmp_path / "run", keys)]
+        return subprocess.check_output(arguments, text=True, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
+
+    assert "and stored in" in train(2)
+    (entry,) = tmp_path.glob("moe-plugin/kernels/*.json")
+    entry.unlink()
+    assert "keep this run's kernels" in train(4) and not entry.exists()

@@ -23,11 +23,12 @@ class Contender:
 
     def add_main_grads(self) -> None:
         """As under Megatron's DDP: a gradient that no kernel has added to `main_grad` is added after it is made."""
-        for parameter in self._leaves():
-            vars(parameter).update(
-                main_grad=torch.zeros_like(parameter, dtype=torch.float32), grad_added_to_main_grad=False
-            )
-            parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
+        for parts in self.parameters.values():
+            # DDP lays the experts' buffers side by side in reverse order, which lets one product address them all.
+            buffers = parts[0].new_zeros(len(parts), *parts[0].shape, dtype=torch.float32)
+            for parameter, buffer in zip(reversed(parts), buffers, strict=True):
+                vars(parameter).update(main_grad=buffer, grad_added_to_main_grad=False)
+                parameter.register_post_accumulate_grad_hook(_add_to_main_grad)
 
     def clear(self, x: Tensor) -> None:
         for leaf in (x, *self._leaves()):
