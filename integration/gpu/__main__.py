@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make gpu ARGS=", description=__doc__)
     option = parser.add_argument
     option("--out", type=Path, default=Path("runs/gpu"), help="the folder for the page, the logs and the tuned tables")
-    option("--full", action="store_true", help="then tune and time all the benchmark's shapes; up to an hour more")
+    option("--full", action="store_true", help="then all GPU tests and benchmark shapes; up to an hour more")
     option("--toy", action="store_true", default=not gpu, help="at toy size, as without a GPU")
     option("--only", nargs="+", metavar="STAGE", default=[], help="run only these stages")
     option("--patience", type=float, default=1, help="multiplies each time limit, for a slower machine")

@@ -1,10 +1,11 @@
 """What `make gpu` runs. To add a check, add a line to `GPU_TESTS`, or a `Stage` to `rounds`."""
 
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 
-# The most telling tests, as arguments of pytest. Those marked `gpu` run. `make test` runs all the others.
+# The most telling tests, as arguments of pytest. Of them, those marked `gpu` run.
 GPU_TESTS = (
     "integration/megatron/test_stock_layer.py",
     "integration/megatron/test_balancing.py",
@@ -15,6 +16,14 @@ GPU_TESTS = (
     "integration/bench/test_held.py",
     "tests/core/test_cuda_graph.py",
     "tests/core/test_repeats.py",
+)
+# On a GPU, most of a kernel test's time is compiling, so only `--full` runs them all.
+KERNEL_TESTS = (
+    "tests/kernels/test_candidates.py",
+    "tests/kernels/test_at_scale.py",
+    "tests/kernels/test_pieces.py",
+    "tests/kernels/test_rows.py",
+    "tests/kernels/test_route.py::test_a_full_microbatch_is_right_and_repeats_bitwise",
 )
 # `olmo-small` at a size that Triton's interpreter can train.
 TOY = (
@@ -32,12 +41,11 @@ class Stage:
 
     @property
     def arguments(self):
-        return [sys.executable, "-m", *self.command.split()]
+        return [sys.executable, "-m", *shlex.split(self.command)]
 
 
 PLUGIN, PYTEST = "moe_plugin_recipes", "pytest -q -rfE --tb=short"
-# Compiling for other cards needs no GPU, and tensors past 2³¹ elements need it whole.
-_LEFT_OUT = "--ignore tests/kernels/test_compile.py --deselect tests/kernels/test_at_scale.py::test_a_problem_behind"
+_HUGE = "2_to_the_31"  # These tests need the whole GPU.
 _BENCH = f"{PLUGIN} bench --main-grad --peers moe-plugin-grouped_mm megatron-cutlass"
 
 
@@ -59,11 +67,12 @@ def toy_rounds():
 def rounds(full):
     """The stages of one round run side by side. One that takes times has a round, and so the GPU, to itself."""
     workers = max(1, min(len(os.sched_getaffinity(0)), 16) // 2)
+    small = f"{PYTEST} -n {workers} -k 'not {_HUGE}'"
     # The longest limits of the rounds add up to under ten minutes.
     quick = [
         [
             Stage("doctor", 140, f"{PLUGIN} doctor"),
-            Stage("kernel-tests", 140, f"{PYTEST} -n {workers} tests/kernels {_LEFT_OUT}"),
+            Stage("kernel-tests", 140, f"{small} -m 'not slow' {' '.join(KERNEL_TESTS)}"),
             Stage("gpu-tests", 140, f"{PYTEST} -n {workers} -m gpu {' '.join(GPU_TESTS)}"),
         ],
         [Stage("tune-olmo-small", 120, f"{PLUGIN} tune olmo-small")],
@@ -72,7 +81,11 @@ def rounds(full):
         [Stage("bench", 95, f"{_BENCH} --shape fine --samples 5 --time-limit 80")],
     ]
     further = [
-        [Stage("large-tensors", 600, f"{PYTEST} tests/kernels -k 2_to_the_31")],
+        [
+            Stage("all-kernel-tests", 900, f"{small} tests/kernels --ignore tests/kernels/test_compile.py"),
+            Stage("all-gpu-tests", 900, f"{small} -m gpu --ignore tests/kernels"),
+        ],
+        [Stage("large-tensors", 300, f"{PYTEST} tests/kernels -k {_HUGE}")],
         [Stage("tune-all-shapes", 1200, f"{PLUGIN} tune --shape olmo fine finest --main-grad both")],
         [Stage("bench-suite", 1300, f"{PLUGIN} bench --suite --time-limit 1200")],
     ]

@@ -62,7 +62,7 @@ def test_the_limits_add_up_to_under_ten_minutes():
 def test_the_gpu_stages_name_options_and_tests_that_exist(stage, pytestconfig):
     from moe_plugin_recipes.cli import _parser
 
-    module, *words = stage.command.split()
+    module, *words = stage.arguments[2:]
     if module == "moe_plugin_recipes":
         assert _parser().parse_known_args(words)[1] == []
     for path, _, test in (word.partition("::") for word in words if os.sep in word):

@@ -21,12 +21,12 @@ def floor(problem: Problem, main_grad: bool) -> tuple[Callable[[], object], int]
             continue
         weight, count = (weight, rows) if weight.dim() == 3 else (weight[None], tokens)
         # Random values, because a GPU draws less power on zeros and then runs faster.
-        by_y, x = (weight.new_empty(len(weight), count, width).normal_() for width in weight.shape[1:])
-        products += [functools.partial(torch.bmm, x, weight.mT), functools.partial(torch.bmm, by_y, weight)]
+        grad_y, x = (weight.new_empty(len(weight), count, width).normal_() for width in weight.shape[1:])
+        products += [functools.partial(torch.bmm, x, weight.mT), functools.partial(torch.bmm, grad_y, weight)]
         if main_grad:
-            products.append(functools.partial(_accumulate, torch.zeros_like(weight, dtype=torch.float32), by_y.mT, x))
+            products.append(functools.partial(_accumulate, torch.zeros_like(weight, dtype=torch.float32), grad_y.mT, x))
         else:
-            products.append(functools.partial(torch.bmm, by_y.mT, x))
+            products.append(functools.partial(torch.bmm, grad_y.mT, x))
 
     def step() -> None:
         for product in products:

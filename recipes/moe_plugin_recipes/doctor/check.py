@@ -15,14 +15,17 @@ from moe_plugin_recipes.bench.check import TOLERANCES, without_tf32
 HIDDEN, WIDTH, LOCAL_EXPERTS, TOP_K, TOKENS = 128, 64, 4, 2, 67
 
 
-def check_layer(device: torch.device, dtype: torch.dtype, dispatcher: str, group: Group) -> dict[str, Any]:
+def check_layer(
+    device: torch.device, dtype: torch.dtype, dispatcher: str, experts: str, group: Group
+) -> dict[str, Any]:
     """Collective. Every rank gets the worst rank's result."""
     limit = TOLERANCES[dtype]
-    name = f"{device.type if group else device}, {str(dtype).removeprefix('torch.')}, {dispatcher}"
+    kernels = "" if experts == "auto" else f"{experts} experts, "
+    name = f"{device.type if group else device}, {str(dtype).removeprefix('torch.')}, {kernels}{dispatcher}"
     try:
         # TF32's rounding could flip a near-tie in the router, and the layer would then look wrong.
         with without_tf32(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            errors = _errors(device, dtype, dispatcher, group)
+            errors = _errors(device, dtype, dispatcher, experts, group)
     except Exception as error:
         if group is not None:
             raise  # The other ranks are inside a collective, and only this rank's exit frees them.
@@ -38,7 +41,7 @@ def check_layer(device: torch.device, dtype: torch.dtype, dispatcher: str, group
     return {"name": name, "ok": largest <= limit, "limit": limit} | found
 
 
-def _errors(device: torch.device, dtype: torch.dtype, dispatcher: str, group: Group) -> dict[str, float]:
+def _errors(device: torch.device, dtype: torch.dtype, dispatcher: str, kernels: str, group: Group) -> dict[str, float]:
     ranks, rank, generator = group_size(group), group_rank(group), torch.Generator().manual_seed(0)
     experts = LOCAL_EXPERTS * ranks
 
@@ -49,7 +52,7 @@ def _errors(device: torch.device, dtype: torch.dtype, dispatcher: str, group: Gr
     x, upstream = drawn(ranks, TOKENS, HIDDEN, scale=1), drawn(ranks, TOKENS, HIDDEN, scale=1).detach()
     router, w1, w2 = drawn(experts, HIDDEN), drawn(experts, 2 * WIDTH, HIDDEN), drawn(experts, HIDDEN, WIDTH)
     mine = slice(rank * LOCAL_EXPERTS, (rank + 1) * LOCAL_EXPERTS)
-    config = MoEConfig(HIDDEN, WIDTH, experts, TOP_K, merge="routed_unit_sum", dispatcher=dispatcher)
+    config = MoEConfig(HIDDEN, WIDTH, experts, TOP_K, merge="routed_unit_sum", dispatcher=dispatcher, experts=kernels)
     layer = MoE(config, expert_group=group).to(device, dtype)
     with torch.no_grad():
         layer.router.weight.copy_(router)
@@ -60,14 +63,16 @@ def _errors(device: torch.device, dtype: torch.dtype, dispatcher: str, group: Gr
     y.backward(upstream[rank].to(y))
 
     expected = _dense(x[rank], router, w1, w2, slice(None))
-    by_x, by_router = torch.autograd.grad(expected, (x, router), upstream[rank])
-    by_w1, by_w2 = torch.autograd.grad(_dense(x.flatten(0, 1), router, w1, w2, mine), (w1, w2), upstream.flatten(0, 1))
+    grad_x, grad_router = torch.autograd.grad(expected, (x, router), upstream[rank])
+    grad_w1, grad_w2 = torch.autograd.grad(
+        _dense(x.flatten(0, 1), router, w1, w2, mine), (w1, w2), upstream.flatten(0, 1)
+    )
     pairs: dict[str, tuple[Any, Tensor]] = {
         "the output": (y, expected),
-        "the input's gradient": (own.grad, by_x[rank]),
-        "the router's gradient": (layer.router.weight.grad, by_router),
-        "w1's gradient": (layer.experts.w1.grad, by_w1[mine]),
-        "w2's gradient": (layer.experts.w2.grad, by_w2[mine]),
+        "the input's gradient": (own.grad, grad_x[rank]),
+        "the router's gradient": (layer.router.weight.grad, grad_router),
+        "w1's gradient": (layer.experts.w1.grad, grad_w1[mine]),
+        "w2's gradient": (layer.experts.w2.grad, grad_w2[mine]),
     }
     return {
         key: ((found.cpu() - true).norm() / true.norm()).nan_to_num(math.inf, math.inf).item()

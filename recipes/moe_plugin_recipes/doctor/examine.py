@@ -18,6 +18,7 @@ from moe_plugin.backend import choose_experts
 from moe_plugin.dispatch.choice import choose_dispatcher
 from moe_plugin.dispatch.placement import locate
 from moe_plugin.groups import Group, gathered_objects, group_rank, group_size
+from moe_plugin_kernels.candidates import against_triton
 from moe_plugin_recipes.doctor.check import check_layer
 from moe_plugin_recipes.plan.dispatch import PlannedSetup
 
@@ -113,7 +114,7 @@ def _automatic(devices: list[torch.device], group: Group) -> list[dict[str, str]
     for activation in ("swiglu", "squared_relu"):
         config = MoEConfig(16, 16, EXPERTS, TOP_K, activation=activation)
         takes, why = choose_experts(config, torch.empty(0, dtype=torch.bfloat16, device=devices[0]))
-        paths.append({"case": f"experts, bf16 {activation}", "takes": takes, "why": why})
+        paths.append({"case": f"experts, bf16 {activation}, an untuned shape", "takes": takes, "why": why})
     ranks = max(len(devices), group_size(group))
     if group is not None:
         peers = locate(group).peer_access
@@ -136,9 +137,12 @@ def _checks(devices: list[torch.device], group: Group) -> list[dict[str, Any]]:
         place = locate(group)
         shares_memory = place.peer_access if devices[0].type == "cuda" else len(set(place.nodes)) == 1
         dispatchers = ["alltoall", "allgather"] + ["rowwise"] * shares_memory
+    # `auto` takes the Triton experts only for a tuned shape, which this one is not.
+    triton = all(gathered_objects(not any(against_triton(device, torch.bfloat16) for device in devices), group))
     return [
-        check_layer(device, dtype, dispatcher, group)
+        check_layer(device, dtype, dispatcher, experts, group)
         for device in devices
         for dtype in (torch.float32, torch.bfloat16)
         for dispatcher in dispatchers
+        for experts in ["auto"] + ["triton"] * (dispatcher == dispatchers[0] and triton)
     ]

@@ -53,7 +53,8 @@ def _fixed_options(recipe: Recipe, config: TransformerConfig, folder: Path, chec
     if options:
         _log.info(f"The experts keep this run's kernels: {summary(options.kernels.named) or options.experts}.")
     else:
-        if device.type == "cuda" and recipe.train.tune and len(moe.kernels.named) < len(PRODUCTS):
+        # A table made without Triton would keep it from later runs too.
+        if device.type == "cuda" and recipe.train.tune and moe.triton and len(moe.kernels.named) < len(PRODUCTS):
             _tune_if_needed(target, device)
         # A checkpoint that has no record was saved with our experts.
         experts = moe.experts if checkpoint else resolve(moe, config).experts
@@ -99,4 +100,7 @@ def _tune_if_needed(target: Target, device: torch.device) -> None:
     except (ConfigError, OSError) as error:
         _log.warning(f"This run goes on without tuning. {error}")
     else:
+        for result in tuning.results:
+            if result.failed:
+                _log.warning(f"The tuner left out {result.candidate} for {result.product}: {result.failed}")
         _log.log(logging.INFO if tuning.entry else logging.WARNING, report.conclusion(tuning))

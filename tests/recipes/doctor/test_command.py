@@ -13,7 +13,7 @@ def test_a_sound_machine(capsys):
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ok"] and torch.__version__.startswith(report["versions"]["torch"].partition("+")[0])
-    assert len(report["checks"]) == 2 * len(report["devices"])
+    assert len(report["checks"]) == (4 if torch.cuda.is_available() else 2) * len(report["devices"])
     assert all(0 < check["error"] <= check["limit"] for check in report["checks"])
     takes = [path["takes"] for path in report["auto"]]
     assert takes[:3] == [*["grouped_mm" if torch.cuda.is_available() else "torch"] * 2, "local"]
