@@ -6,13 +6,14 @@ import sys
 import torch
 from megatron.core import utils
 from megatron.core.extensions.transformer_engine import HAVE_TE
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.models.backends import WrappedTorchNorm  # Its own module moved in 0.21.
 
 # Megatron's modules bind these names on import, to Transformer Engine's or Apex's CUDA code if either is installed.
 # The values are those that 0.16 to 0.21 take when neither is.
 _FALLBACKS = {
     "HAVE_TE": False,
     "HAVE_APEX": False,
+    "HAVE_FUSED_LAYER_NORM": False,
     "HAVE_APEX_OR_TE": False,
     "USING_TE_OPTIMIZER": False,
     "USING_APEX_OPTIMIZER": False,
