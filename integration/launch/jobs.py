@@ -93,7 +93,7 @@ def fresh_trainer():
         with contextlib.redirect_stdout(printed):
             yield run
     except SystemExit as exit:
-        assert not exit.code, printed.getvalue()
+        assert not exit.code, f"{printed.getvalue()}{exit.code}"
     finally:
         run.printed = printed.getvalue()
         training.destroy_global_state()

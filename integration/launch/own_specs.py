@@ -11,6 +11,7 @@ from moe_plugin.megatron import install
 from moe_plugin.megatron.specs import gpt_with, hybrid_with
 
 olmo = gpt_with(merge="olmo")
+exact = gpt_with(step="route", balance={"scope": "exact_global"})
 
 
 def with_norm(model):

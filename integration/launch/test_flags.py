@@ -29,7 +29,7 @@ MORE_JOBS = {
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
-    "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", STOCK, 0),
+    "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", OURS, FP32),
     "a stage with only MTP": (f"{DEEPSEEK} {STAGES} --pipeline-model-parallel-layout Ett|mL", OURS, FP32),
     "interleaved": (f"--num-layers 4 {STAGES} --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),
     "per token": (f"{EXPERTS} {QWEN3} --calculate-per-token-loss --moe-z-loss-coeff 0.1", OURS, FP32),
@@ -67,9 +67,9 @@ def exact(folder, layout, one_microbatch, schedule):
     job = f"{layout} {SHARDED} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1 --train-iters 3"
     stock(f"{job} --save-interval 1 --save {folder} --exit-interval 1")
     job += f" --load {folder}"
-    whole, lookup = stock(f"{job} --micro-batch-size {one_microbatch}"), training.get_forward_backward_func
+    whole, lookup = stock(f"{job} --micro-batch-size {one_microbatch}"), training.train_step
     prepassed = ours(f"{job} {schedule} --plugin moe.balance.scope=exact_global")
-    assert training.get_forward_backward_func is lookup
+    assert training.train_step is lookup
     assert largest_gap(prepassed, whole) < FP32 < largest_gap(ours(job), whole) / 10
 
 

@@ -55,7 +55,8 @@ def alarms(folder):
     branch = ours(f"{job} --load {saved}")
     assert list(branch.loss) == list(range(step + 1, 6)) and largest_gap(branch, straight) == 0
 
-    stopped = ours(f"{watched} monitor.stop=true --save {folder}/off")
+    stopped = ours(f"{watched} monitor.stop=true monitor.checkpoint=true --save {folder}/off")
+    assert [path.name for path in (folder / "off/routing").glob("alarm-step-*")] == [saved.name]
     assert list(stopped.loss) == list(range(1, step + 1)) and step < 5
     assert (folder / "off/latest_checkpointed_iteration.txt").read_text() == str(step)
 

@@ -63,6 +63,12 @@ def foreign_parts(spec: Any) -> tuple[str, ...]:
     return ()
 
 
+def moe_class_of(mlp: Any) -> type | None:
+    """The class that a layer's `mlp` slot builds, if that is an MoE layer."""
+    module = mlp.func if isinstance(mlp, functools.partial) else getattr(mlp, "module", None)
+    return module if _is_moe(module) else None
+
+
 class _Foreign(ConfigError):
     name: str
 

@@ -1,6 +1,6 @@
 """A job of Megatron's own trainer: its flags, its checkpoint and its spec → what we take over.
 
-This needs Megatron-Core 0.21, and no process group: every rank comes to the same answer, or stops, before training.
+This needs no process group: every rank comes to the same answer, or stops, before training.
 """
 
 import dataclasses
@@ -11,17 +11,16 @@ from typing import Any
 from megatron.core import dist_checkpointing
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.training import checkpointing
-from megatron.training.argument_utils import checkpoint_config_from_args
-from megatron.training.models import gpt
 
 from moe_plugin.agreement import first_answer
+from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
 from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.conventions import Conventions
-from moe_plugin.megatron.compat.versions import accepts, option
+from moe_plugin.megatron.compat.trainer import checkpoint_to_load, stock_layer_spec
+from moe_plugin.megatron.compat.versions import accepts, graphed_modules, option
 from moe_plugin.megatron.installation import install_adopted
 from moe_plugin.megatron.modules.layer import PluginMoELayer
 
@@ -57,8 +56,10 @@ class Job:
             )
         return install_adopted(spec, options)
 
-    def gpt_spec(self, model: gpt.GPTModelConfig, stock: Any, vp_stage: int | None) -> Any:
+    def gpt_spec(self, model: Any, stock: Any, vp_stage: int | None) -> Any:
         """One chunk's spec, from the job's `stock` one or else Megatron's default. Megatron reuses it for MTP."""
+        from megatron.training.models import gpt  # Only 0.21 has it, and only 0.21 calls this.
+
         if stock is None:
             stock = gpt.default_layer_spec(model, vp_stage)
         elif not isinstance(stock, ModuleSpec) and callable(stock):
@@ -84,8 +85,8 @@ class _EmptyStage:
     def __init__(self, installed: Callable[[Any], Any], vp_stage: int | None) -> None:
         self.installed, self.vp_stage = installed, vp_stage
 
-    def __call__(self, model: gpt.GPTModelConfig) -> Any:
-        return self.installed(gpt._te_or_local_layer_spec(model, self.vp_stage))
+    def __call__(self, model: Any) -> Any:
+        return self.installed(stock_layer_spec(model, self.vp_stage))
 
 
 def plan_job(
@@ -117,27 +118,37 @@ def plan_job(
     return Job(adoption, mine, saved)
 
 
+def needs_prepass(options: MoEConfig | None, args: Any, config: TransformerConfig) -> bool:
+    if options is None or "exact_global" not in options.loss_terms:
+        return False
+    # Each of these would take the prepass for a real forward.
+    obstacles = {
+        "CUDA graphs": graphed_modules(config),
+        "offline distillation": option(args, "logits_load_directory") or option(args, "logits_save_directory"),
+    }
+    if names := [name for name, applies in obstacles.items() if applies]:
+        raise ConfigError(
+            f"balance.scope=exact_global runs each forward twice, which cannot be done with {names[0]}; "
+            "turn that off, or choose online_global."
+        )
+    return True
+
+
 def _saved(args: Any) -> Saved:
-    policy = checkpoint_config_from_args(args)
-    folder, pretrained = checkpointing.resolve_checkpoint_load_dir(policy)
-    if folder is None or args.moe_use_upcycling:
+    found = None if args.moe_use_upcycling else checkpoint_to_load(args)
+    if found is None:
         return Saved()
-    if policy.non_persistent_ckpt_type == "local":  # Only the running trainer can look into those.
-        policy = dataclasses.replace(policy, non_persistent_ckpt_type=None)
-    state, _, release, kind = checkpointing._load_base_checkpoint(folder, args, rank0=True, checkpoint=policy)
-    if state is None:
-        return Saved()
+    state = found.common
     metadata, theirs = dist_checkpointing.load_content_metadata(preloaded_state_dict=state) or {}, state.get("args")
     was = conventions.recorded(metadata) or (conventions.of_stock(theirs) if option(theirs, "num_experts") else None)
-    weights_only = release or pretrained or policy.finetune or not policy.load_optim or option(theirs, "no_save_optim")
-    tied = kind != checkpointing.CheckpointType.GLOBAL or conventions.ties_optimizer(metadata)
-    return Saved(was, tied and not weights_only)
+    tied = not found.distributed or conventions.ties_optimizer(metadata)
+    return Saved(was, tied and not found.weights_only)
 
 
 def _max_tokens(args: Any, config: TransformerConfig) -> int | None:
     """The most tokens that a rank's router sees in one forward, if the flags bound them."""
-    if config.sequence_packing_scheduler is not None:
+    if option(config, "sequence_packing_scheduler") is not None:
         return None
     sequences = max(args.micro_batch_size, option(args, "eval_micro_batch_size") or 0)
     shards = config.context_parallel_size * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
-    return sequences * math.ceil(config.max_seq_length_per_sample / shards)
+    return sequences * math.ceil((option(config, "max_seq_length_per_sample") or args.seq_length) / shards)

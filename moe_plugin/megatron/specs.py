@@ -8,19 +8,24 @@ For other options, name a module of yours that holds `spec = gpt_with(dispatcher
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Step
 from moe_plugin.megatron.adoption.verdict import describe
+from moe_plugin.megatron.compat.trainer import refuse_uncalled_specs, wrap_every_schedule
 from moe_plugin.megatron.compat.versions import has_trainer, require_trainer, trainer_args
-
-if TYPE_CHECKING:
-    from moe_plugin.megatron.job import Job
+from moe_plugin.megatron.job import Job, needs_prepass, plan_job
+from moe_plugin.megatron.training.prepass import with_prepass
 
 __all__ = ["gpt_with", "hybrid_with"]
+
+_UNCALLED = (
+    "moe-plugin: error: This script builds its model in a model_provider, which does not call a --spec. Leave --spec "
+    "out, and run the script through the launcher: moe-plugin launch SCRIPT.py FLAGS."
+)
 
 
 def gpt_with(
@@ -28,6 +33,7 @@ def gpt_with(
 ) -> Callable[..., Any]:
     """A spec for `GPTModel`, from your own `stock` spec or else Megatron's. `changes` are fields of `MoEConfig`."""
     require_trainer()
+    refuse_uncalled_specs(__name__, _UNCALLED)
     job = functools.cache(lambda: _planned(changes, step, check_checkpoint))
     return lambda model, vp_stage=None: job().gpt_spec(model, stock, vp_stage)
 
@@ -66,13 +72,13 @@ if not has_trainer():
     gpt = hybrid = _Refusal(object)
 
 
-def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> "Job":
+def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> Job:
     from megatron.training import get_args, print_rank_0
     from megatron.training.argument_utils import core_transformer_config_from_args
 
-    from moe_plugin.megatron.job import plan_job
-
     config = core_transformer_config_from_args(get_args())
     job = plan_job(get_args(), config, changes, step, check_checkpoint=check_checkpoint)
+    if needs_prepass(job.adoption.options, get_args(), config):
+        wrap_every_schedule(with_prepass)
     print_rank_0(describe(job.adoption, config))
     return job

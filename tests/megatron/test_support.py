@@ -9,7 +9,9 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron.adoption.review import unreviewed_fields
 from moe_plugin.megatron.adoption.support import resolve
+from moe_plugin.megatron.compat import versions
 from moe_plugin.notices import log_once
 
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
@@ -23,7 +25,7 @@ REFUSED = {
     "moe_num_hash_layers": 1,
     "moe_router_force_biased": 0.5,
     "moe_router_load_balancing_type": "sinkhorn",
-    "moe_router_score_function": "sqrtsoftplus",
+    "moe_router_score_function": "tanh",
     "moe_shortcut_connection": True,
     "moe_training_matches_inference": True,
     "moe_virtual_expert_load_balance": True,
@@ -45,29 +47,17 @@ NEED_STOCK = {
         "activation_func": F.tanh,
         "add_bias_linear": True,
         "delay_wgrad_compute": True,
+        "fp4": "e2m1",
         "fp8": "hybrid",
         "moe_apply_probs_on_input": True,
         "moe_mlp_glu_interleave_size": 32,
         "moe_ncclep_zero_copy": True,
         "moe_single_grouped_weight": True,
+        "quant_recipe": "a recipe",
         "use_kitchen": True,
     },
 }
 LAPSING = ("moe_permute_fusion", "moe_router_aux_loss_fusion", "moe_router_fusion", "moe_use_grouped_tensor")
-# Translated, or read by our router or by the stock code that stays.
-HONOURED = """aux_loss_coeff ffn_hidden_size grad_scale_func grouped_gemm input_jitter_eps layer_freq layer_recompute
-per_layer_logging router_bias_update_rate router_dtype router_enable_expert_bias router_force_load_balancing
-router_group_topk router_num_groups router_pre_softmax router_skip_muon router_topk router_topk_limited_devices
-router_topk_scaling_factor shared_expert_gate shared_expert_glu_interleave_size shared_expert_intermediate_size
-shared_expert_overlap use_legacy_grouped_gemm z_loss_coeff"""
-# Read by nothing, or only together with a setting above that is refused or that keeps the stock part.
-DEPENDENT = """combine_bwd_dtype deepep_num_sms dispatch_fwd_dtype enable_deepep extended_tp flex_dispatcher_backend
-flex_dispatcher_num_sms hybridep_num_blocks_permute hybridep_num_blocks_unpermute hybridep_num_sms
-hybridep_num_sms_preprocessing hybridep_pad_uneven_dispatch_inputs hybridep_routing_map_mode megakernel_backend_config
-pad_expert_input_to_capacity paged_stash_buffer_size_factor_cpu paged_stash_buffer_size_factor_cuda
-paged_stash_page_size permute_fusion_into_hybridep router_padding_for_fp8 router_qb_num_bins
-router_quantile_balancing_ema router_quantile_balancing_estimation_scope shortcut_disable_mtp shortcut_parallel
-shortcut_post_norm ncclep_static_shape single_grouped_bias token_drop_policy token_dropping use_norm_before_up_proj"""
 
 
 def megatron(**settings):
@@ -91,9 +81,28 @@ def log(caplog):
 
 
 def test_every_moe_setting_of_this_version_has_been_reviewed():
-    reviewed = {*REFUSED, *NEED_STOCK["dispatcher"], *NEED_STOCK["experts"], *LAPSING}
-    reviewed |= {f"moe_{name}" for name in f"{HONOURED} {DEPENDENT}".split()}
-    assert {name for name in FIELDS if name.startswith("moe_")} <= reviewed
+    assert unreviewed_fields(megatron()) == []
+
+
+@pytest.mark.parametrize(("value", "warnings"), [(1, 0), (2, 1)])
+def test_an_unreviewed_setting_is_warned_of_unless_it_has_its_default(value, warnings, log):
+    newer = dataclasses.make_dataclass("Newer", [("moe_novelty", int, 1)], bases=(TransformerConfig,))
+    config = megatron(moe_novelty=value)
+    config.__class__ = newer
+    resolve(options(), config)
+    assert [line for line in log.messages if "moe_novelty=2" in line] == log.messages
+    assert len(log.messages) == warnings
+
+
+def test_a_newer_version_is_warned_of(log, monkeypatch):
+    monkeypatch.setattr(versions, "_RELEASE", (0, 99))
+    resolve(options(), megatron())
+    assert len(log.messages) == 1 and "is newer than 0.21" in log.messages[0]
+
+
+def test_sqrtsoftplus_is_translated():
+    derived = config_from_megatron(megatron(moe_router_score_function="sqrtsoftplus"))
+    assert (derived.score, derived.normalize) == ("sqrtsoftplus", True)
 
 
 @pytest.mark.parametrize(

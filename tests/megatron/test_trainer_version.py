@@ -31,5 +31,5 @@ def test_the_doctor(older, capsys):
     ("name", "build"), [("gpt", lambda spec: _get_block_submodules(None, spec)), ("hybrid", build_module)]
 )
 def test_the_specs(name, build):
-    with pytest.raises(SystemExit, match=r"Megatron-Core 0\.21.*install"):
+    with pytest.raises(SystemExit, match=r"Megatron-Core 0\.21.*launch pretrain_gpt"):
         build(import_module(("moe_plugin.megatron.specs", name)))

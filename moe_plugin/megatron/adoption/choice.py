@@ -11,6 +11,7 @@ from moe_plugin.config.fields import build
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import support
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
+from moe_plugin.megatron.adoption.review import warn_of_unreviewed
 from moe_plugin.megatron.adoption.translate import SCOPES, config_from_megatron
 
 Step = Literal["auto", "watch", "route", "compute"]
@@ -52,6 +53,7 @@ def adopt(
     """
     if not config.num_moe_experts:
         raise ConfigError("The job has no MoE layer to take over; give it --num-experts.")
+    warn_of_unreviewed(config)
     changes = dict(changes or {})
     named = [
         f"{key}={value}"
@@ -72,7 +74,9 @@ def adopt(
     try:
         derived = config_from_megatron(config)
     except ConfigError as error:
-        obstacles.append(str(error).partition(";")[0].removesuffix(" is not supported"))
+        if error.key is None:
+            raise
+        obstacles.append(f"{error.key}={error.value}")
     else:
         values = _merged(dataclasses.asdict(derived), {"capacity": {"max_tokens": max_tokens}})
         if "balance" in changes and not derived.balance.losses:  # A coefficient alone turns on the job's own scope.

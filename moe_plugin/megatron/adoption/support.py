@@ -11,6 +11,7 @@ from moe_plugin.config.schedules import ever_positive
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
+from moe_plugin.megatron.adoption.review import warn_of_unreviewed
 from moe_plugin.megatron.compat.versions import HIDES_MTP, RESHARDS_BUCKETS, graphs_router, option, trainer_args
 from moe_plugin.notices import log_once, warn_once
 
@@ -78,6 +79,7 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
     With `engine`, stock's experts are Transformer Engine's grouped ones, which stay unless ours measured faster.
     By default that is judged from the flags.
     """
+    warn_of_unreviewed(config)
     options = _with_megatrons_activation(options, config)
     _check_shape(options, config)
     if obstacles := against_router(options, config):

@@ -54,6 +54,13 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     return MoEConfig(**settings | changes)
 
 
+def mathematics_of(config: TransformerConfig) -> dict[str, Any]:
+    """The settings from which a job's options are derived, to tell whether two configs give the same."""
+    names = [name for name in vars(config) if name.startswith("moe_")]
+    names += ["hidden_size", "num_moe_experts", "activation_func", "gated_linear_unit", *ACTIVATION_SETTINGS.values()]
+    return {name: option(config, name) for name in names}
+
+
 def shape_of(config: TransformerConfig) -> dict[str, Any]:
     return {
         "hidden_size": config.hidden_size,
@@ -67,12 +74,12 @@ def shape_of(config: TransformerConfig) -> dict[str, Any]:
 
 def selection_of(config: TransformerConfig) -> dict[str, Any]:
     function, before = config.moe_router_score_function, config.moe_router_pre_softmax
-    if function == "sigmoid":
-        score, normalize = "sigmoid", config.moe_router_topk > 1
+    if function in ("sigmoid", "sqrtsoftplus"):
+        score, normalize = function, config.moe_router_topk > 1
     elif function == "softmax":
         score, normalize = ("softmax", False) if before else ("topk_softmax", True)
     else:
-        raise ConfigError(f"moe_router_score_function={function} is not supported; use softmax or sigmoid.")
+        raise ConfigError("is unknown; use softmax, sigmoid or sqrtsoftplus.", "moe_router_score_function", function)
     groups = (config.moe_router_num_groups, config.moe_router_group_topk) if config.moe_router_group_topk else (1, 1)
     return {"score": score, "normalize": normalize, "num_groups": groups[0], "group_top_k": groups[1]}
 
@@ -120,7 +127,7 @@ def stock_losses(config: TransformerConfig) -> dict[str, float]:
     for kind in kinds:
         if kind not in (*SCOPES, "none"):
             raise ConfigError(
-                f"moe_router_load_balancing_type={kind} is not supported; use {', '.join(SCOPES)} or none."
+                f"is not supported; use {', '.join(SCOPES)} or none.", "moe_router_load_balancing_type", kind
             )
     return {kind: coeff for kind, coeff in zip(kinds, coefficients, strict=True) if kind != "none" and coeff}
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_plugin.megatron.compat.engine import ignore_engine
+from moe_plugin.megatron.compat.versions import has_trainer
 
 # Modules that Megatron imports late, after `run_on_cpu` would have looked for them.
 _LATE_MODULES = (
@@ -158,7 +159,7 @@ _TORCH = _Proxy(
 
 @functools.cache
 def _redirect_tensor_methods() -> None:
-    """A tensor's methods cannot be rebound module by module, so these look at who calls them."""
+    """A tensor's methods cannot be rebound module by module, so these ask whether Megatron or its script calls."""
     tensor_type = Tensor.type
 
     def type_name(self: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +174,8 @@ def _redirect_tensor_methods() -> None:
 
 def _for_megatron(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from_megatron = sys._getframe(1).f_globals.get("torch") is _TORCH
+        caller = sys._getframe(1).f_globals
+        from_megatron = caller.get("torch") is _TORCH or (caller.get("__name__") == "__main__" and "pretrain" in caller)
         return (replacement if from_megatron else original)(self, *args, **kwargs)
 
     return method
@@ -184,7 +186,11 @@ def _adapt_trainer() -> None:
     # It insists on a device, and without one builds no process groups.
     one_device = _Proxy(_CUDA, is_available=lambda: True, device_count=lambda: 1, set_device=lambda _: None)
     vars(sys.modules["megatron.training.initialize"])["torch"] = _Proxy(_TORCH, cuda=one_device)
-    vars(sys.modules["megatron.training.training"])["warmup_training_kernels"] = lambda *_, **__: None
+    # Before 0.21, `set_jit_fusion_options` is what warms the fused kernels up, and 0.16 also compiles some with nvcc.
+    trainer = vars(sys.modules["megatron.training.training"])
+    trainer["warmup_training_kernels" if has_trainer() else "set_jit_fusion_options"] = lambda *_, **__: None
+    if kernels := sys.modules.get("megatron.legacy.fused_kernels"):
+        vars(kernels)["load"] = lambda *_: None
 
     # Its distributed optimizer cannot resume PyTorch's Adam, the only one on a CPU. It asks for a step count before
     # there is one, and then has all parameters count in one tensor.

@@ -43,6 +43,10 @@ def has_contiguous_context(config: TransformerConfig) -> bool:
     return type(config).__name__ == "MoELayerConfig" and config.linear_cp_layout == "contiguous"
 
 
+def is_newer_than_tested() -> bool:
+    return _RELEASE > NEWEST_TESTED
+
+
 def has_trainer() -> bool:
     """0.17 to 0.20 ship one too, without the callbacks, datasets and losses that the launcher relies on."""
     return _RELEASE >= (0, 21) and importlib.util.find_spec("megatron.training") is not None
@@ -52,7 +56,7 @@ def require_trainer() -> None:
     if not has_trainer():
         raise ConfigError(
             f"This needs the trainer that comes with Megatron-Core 0.21 (Python 3.12), and {megatron.core.__version__} "
-            "is installed; upgrade it, or call moe_plugin.megatron.install in the job's model builder."
+            "is installed; upgrade it, or name the job's script, as in moe-plugin launch pretrain_gpt.py FLAGS."
         )
 
 
@@ -83,6 +87,7 @@ def track_loss(name: str, value: Tensor, layer_number: int, layers: int) -> None
         moe_utils.save_to_aux_losses_tracker(name, value, layer_number, layers)
 
 
+NEWEST_TESTED = (0, 21)
 _RELEASE = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
 # Two faults that no signature shows. Before 0.19, per-token loss weighs the router's losses by one shard's tokens.
 PER_TOKEN_WEIGHS_SHARD = _RELEASE < (0, 19)

@@ -11,6 +11,7 @@ from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import Balance, MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.adoption.review import warn_of_unreviewed
 from moe_plugin.megatron.adoption.support import against_monitor
 from moe_plugin.megatron.adoption.translate import SCOPES, balance_of, bias_of, shape_of, z_loss_of
 from moe_plugin.megatron.compat.patches import intercept_routing, is_intercepted
@@ -45,6 +46,7 @@ class StockWatcher:
             raise ConfigError(f"Layer {router.layer_number} already has a monitor; close that one, or use it alone.")
         if obstacles := against_monitor(self.config, stock_router=True):
             raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or remove the monitor.")
+        warn_of_unreviewed(self.config)
         host = _WatchingHost(self.config, TokenGroups(router.tp_cp_group, router.tp_dp_cp_group))
         self.balancer = AttachedBalancer(options, router, host, bias="expert_bias", watch_only=True)
         self._layout = TokenLayout.of(self.config, router.tp_group, router.cp_group)

@@ -1,4 +1,4 @@
-"""`moe-plugin launch`: Megatron's own trainer and `pretrain_gpt.py`'s flags, with our layer."""
+"""`moe-plugin launch`: Megatron's own trainer with our layer, on a team's script or with `pretrain_gpt.py`'s flags."""
 
 import argparse
 import time
@@ -18,7 +18,13 @@ def _launch(arguments: argparse.Namespace) -> None:
     started = time.time()
     from moe_plugin_recipes.launch.settings import read_settings
 
-    settings = read_settings(arguments.flags)
+    flags = arguments.flags
+    if flags and flags[0].endswith(".py"):
+        from moe_plugin_recipes.launch.script import run_script
+
+        run_script(flags[0], flags[1:])
+        return
+    settings = read_settings(flags)
     from moe_plugin.megatron.compat.versions import require_trainer
 
     require_trainer()
@@ -27,4 +33,4 @@ def _launch(arguments: argparse.Namespace) -> None:
     from moe_plugin_recipes.launch.run import launch
 
     set_startup_timestamps(program_start=started)  # --exit-duration-in-mins counts the imports too.
-    launch(arguments.flags, settings)
+    launch(flags, settings)

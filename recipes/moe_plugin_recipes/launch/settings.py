@@ -68,12 +68,17 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
-def read_settings(flags: Sequence[str]) -> Settings:
+def split_flags(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our flags, and the words that are left for Megatron."""
     try:
         parser = add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False))
-        ours, _ = parser.parse_known_args(flags)
+        return parser.parse_known_args(flags)
     except argparse.ArgumentError as error:
         raise ConfigError(f"{error}; write, for example, --plugin step=route.") from None
+
+
+def read_settings(flags: Sequence[str]) -> Settings:
+    ours, _ = split_flags(flags)
     import_modules(ours)
     tree = OmegaConf.create()
     for override in ours.plugin:
