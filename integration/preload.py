@@ -2,11 +2,19 @@
 
 import contextlib
 import functools
+import importlib
+import importlib.util
 import multiprocessing
+import sys
 import warnings
+
+_SOAP = "emerging_optimizers.legacy_soap"
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Megatron warns of each optional package that is missing.
+    # Megatron 0.21 offers Muon only if it can also import SOAP, by a name that Emerging-Optimizers 0.3 does not have.
+    if importlib.util.find_spec("emerging_optimizers") and not importlib.util.find_spec(_SOAP):
+        sys.modules[_SOAP] = importlib.import_module("emerging_optimizers.soap.soap")
     import lightning.pytorch  # noqa: F401
     import megatron.core.dist_checkpointing.strategies.torch
     import megatron.core.models.gpt.gpt_layer_specs

@@ -50,7 +50,9 @@ def shape_of(
 ) -> Shape:
     """The key of the tuned table for a rank that holds `count` experts of `width`."""
     name = str(dtype).removeprefix("torch.")
-    return Shape(options.hidden_size, width, count, options.activation_text, name, layout, main_grad)
+    return Shape(
+        options.hidden_size, width, count, options.activation_text, name, layout if count > 1 else "stack", main_grad
+    )
 
 
 def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:

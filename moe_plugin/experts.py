@@ -13,6 +13,7 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Pieces, Work
 from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
+from moe_plugin_kernels.experts import Delay
 from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
 from moe_plugin_kernels.tracing import Handle
 
@@ -26,6 +27,7 @@ def compute_experts(
     main_grad: bool | Sequence[bool] = False,
     owner: Handle | None = None,
     addend: Tensor | None = None,
+    delay: Delay | None = None,
 ) -> Tensor:
     """Each row's weighted sum over its routes, `[S,H]`, on the kernels that `options` call for.
 
@@ -53,6 +55,7 @@ def compute_experts(
                 main_grad=main_grad,
                 owner=owner,
                 addend=addend,
+                delay=delay if work.loan is None else None,  # Borrowed gradients go back within backward.
             )
 
     if work.loan is None:

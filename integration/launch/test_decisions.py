@@ -7,7 +7,7 @@ import pytest
 from megatron.core import utils
 from megatron.core.transformer.moe import moe_utils
 
-from integration.launch.jobs import MODEL, RESHARDABLE, fresh_trainer, launch, ours, read_settings
+from integration.launch.jobs import MODEL, fresh_trainer, launch, ours, read_settings
 from integration.megatron.models import case
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
@@ -39,7 +39,7 @@ STOCK = ("takes no step: the job runs as stock", "monitor     off", "--cuda-grap
 PUBLISHED = [
     (QWEN3, ("takes the Route step", "held back by moe_token_dispatcher_type=flex", "experts     Transformer Engine")),
     (f"{QWEN3} --plugin moe.experts=grouped_mm", ("takes the Compute step", "experts     ours (grouped_mm)")),
-    (f"{QWEN3} --save run", ("takes the Route step", RESHARDABLE, "balance.scope=microbatch balance.coeff=0.001")),
+    (f"{QWEN3} --save run", ("takes the Route step", "balance.scope=microbatch balance.coeff=0.001")),
     (f"{QWEN3} --fp8-format e4m3 {GRAPHS} moe_router moe_preprocess", STOCK),
     (f"{DEEPSEEK} {GRAPHS} moe_router moe_preprocess", STOCK),
     (

@@ -3,11 +3,11 @@
 import pytest
 from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 
-from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock, training
+from integration.launch.jobs import largest_gap, ours, stock, training
 from integration.megatron.models import case
 from integration.ranks import run_ranks
 
-SHARDED = f"--use-distributed-optimizer {RESHARDABLE} --overlap-grad-reduce --overlap-param-gather"
+SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 EXPERTS = "--expert-model-parallel-size 2"
 QWEN3 = "--qk-layernorm --group-query-attention --num-query-groups 1 --moe-router-dtype fp32 --moe-aux-loss-coeff 0.1"
 DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --moe-router-group-topk 2
@@ -15,8 +15,8 @@ DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --mo
 --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-router-dtype fp32 --moe-layer-freq [0,1]
 --moe-shared-expert-intermediate-size 8 --mtp-num-layers 1 --moe-router-load-balancing-type none"""
 OWN = "--spec integration.launch.own_specs"
-OURS = {"PluginRouter", "DispatcherAdapter", "StackedExperts"}
-ROUTER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
+OURS = {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"}
+STOCK_DISPATCHER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "PluginSequentialMLP"}
 STOCK = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
 FP32, BF16 = 1e-5, 4 * 2**-7
 # Flags, the parts that they leave us, and how close the curve must be.
@@ -26,7 +26,7 @@ JOBS = {
 }
 STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
-    "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", ROUTER, BF16),
+    "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", STOCK_DISPATCHER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", OURS, FP32),
@@ -49,7 +49,7 @@ def against_stock(folder, jobs):
     for index, (name, (flags, parts, tolerance)) in enumerate(jobs.items()):
         with case(name):
             job = f"{flags} --train-iters 5 --save-interval 1"
-            stock(f"{job} --save {folder}/{index} --exit-interval 1")  # We draw initial experts in another way.
+            stock(f"{job} --save {folder}/{index} --exit-interval 1")
             job += f" --load {folder}/{index}"
             theirs, mine = stock(job), ours(f"{job} --tensorboard-dir {folder}/{index}/log")
             assert list(mine.grad_norm) == [2, 3, 4, 5]
@@ -122,7 +122,7 @@ def test_the_launcher_packs_and_shards_a_batch_without_changing_it(tmp_path):
 
 
 WITH_ENGINE = f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --transformer-impl transformer_engine --moe-grouped-gemm"
-KEPT = OURS - {"StackedExperts"} | {"TEGroupedMLP"}  # Nothing has been timed, so `auto` keeps these.
+KEPT = OURS - {"PluginSequentialMLP"} | {"TEGroupedMLP"}  # Nothing has been timed, so `auto` keeps these.
 GRAPHS = "--cuda-graph-impl transformer_engine --te-rng-tracker --cuda-graph-warmup-steps 1 --cuda-graph-modules"
 GPU_JOBS = {
     "fusions": (f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion", KEPT, BF16),

@@ -1,9 +1,10 @@
 """A job moves to the plugin in the middle of a run, and back, and its curve goes on."""
 
+import importlib.util
+
 import pytest
 
-from integration.launch.jobs import RESHARDABLE, largest_gap, ours, stock
-from integration.megatron.models import case
+from integration.launch.jobs import largest_gap, ours, stock
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 
@@ -14,19 +15,18 @@ GLOBAL = "--moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 
 STOCK_PARTS = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
 PARTS = {
     "route": {"PluginRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"},
-    "compute": {"PluginRouter", "DispatcherAdapter", "StackedExperts"},
+    "compute": {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"},
 }
 CURVE = 1e-5
 
 
 def there_and_back(folder):
     job = f"{LAYOUT} {OVERLAP} {GLOBAL} --train-iters 30 --save-interval 10"
-    straight, runs = stock(f"{job} {RESHARDABLE} --save {folder}/straight"), {}
+    straight, runs = stock(f"{job} --save {folder}/straight"), {}
     resume = f"--load {folder}/straight --ckpt-step 10"
-    # Our router alone needs no flag, so it hands the job back in the optimizer's default format.
-    for step, saving in (("route", ""), ("compute", RESHARDABLE)):
-        moved = ours(f"{job} {saving} {resume} --save {folder}/{step} --exit-interval 20 --plugin step={step}")
-        runs[step] = straight, moved, stock(f"{job} {saving} --load {folder}/{step}")
+    for step in PARTS:
+        moved = ours(f"{job} {resume} --save {folder}/{step} --exit-interval 20 --plugin step={step}")
+        runs[step] = straight, moved, stock(f"{job} --load {folder}/{step}")
     unconverted = ours(f"{job} {resume} --exit-interval 11 --plugin moe.balance.coeff=0.1")
     assert largest_gap(unconverted, straight) > 10 * CURVE  # The comparison can tell.
     return runs
@@ -48,60 +48,33 @@ def test_ten_stock_ten_ours_and_ten_stock_follow_thirty_stock(handovers, step):
     assert "balance.scope=online_global balance.coeff=0.05 (stock applies 1/2" in ranks[0][1].printed
 
 
-SHORT = "--expert-model-parallel-size 2 --train-iters 4 --save-interval 2 --moe-aux-loss-coeff 0.1"
+SHORT = "--expert-model-parallel-size 2 --train-iters 6 --save-interval 2 --moe-aux-loss-coeff 0.1"
+MUON = "--optimizer muon --muon-fp32-matmul-prec high"  # By default it rounds to bf16, which magnifies any gap.
+needs_muon = pytest.mark.skipif(not importlib.util.find_spec("emerging_optimizers"), reason="needs Emerging-Optimizers")
 
 
-def tied(folder, flags, refusal):
+def in_format(folder, flags):
     job = f"{SHORT} {flags}"
-    straight = stock(f"{job} --save {folder}")
-    resume = f"{job} --load {folder} --ckpt-step 2"
-    # The flag on the new job does not change what the old one saved.
-    for extra in ("", RESHARDABLE):
-        with pytest.raises(ConfigError, match=refusal):
-            ours(f"{resume} {extra} --plugin moe.experts=torch")
-    moved = ours(resume)
-    assert "SequentialMLP" in moved.parts and "DispatcherAdapter" in moved.parts
-    assert largest_gap(moved, straight) < CURVE
+    straight = stock(f"{job} --save {folder}/straight")
+    moved = ours(f"{job} --load {folder}/straight --ckpt-step 2 --save {folder}/ours --exit-interval 4")
+    return straight, moved, stock(f"{job} --load {folder}/ours")
 
 
 @pytest.mark.parametrize(
-    ("flags", "refusal"),
+    "flags",
     [
-        ("--use-distributed-optimizer", RESHARDABLE),
-        pytest.param("--ckpt-format torch", "torch_dist", marks=pytest.mark.slow),
+        pytest.param(MUON, marks=needs_muon),
+        pytest.param(f"{MUON} --use-distributed-optimizer --bf16", marks=[needs_muon, pytest.mark.slow]),
+        pytest.param("", marks=pytest.mark.slow),
+        pytest.param("--ckpt-format torch --use-distributed-optimizer", marks=pytest.mark.slow),
+        pytest.param("--use-distributed-optimizer --dist-ckpt-optim-fully-reshardable", marks=pytest.mark.slow),
     ],
 )
-def test_a_format_that_cannot_carry_over_is_refused_or_keeps_stocks_experts(tmp_path, flags, refusal):
-    run_ranks(2, tied, tmp_path, flags, refusal)
-
-
-def further_formats(folder):
-    job = SHORT
-    stock(f"{job} --use-distributed-optimizer --save {folder}/buffers")
-    with pytest.raises(ConfigError, match=f"dp_reshardable format.*{RESHARDABLE}"):  # Here only the layer can tell.
-        own = f"--spec integration.launch.own_specs by_install --load {folder}/buffers"
-        stock(f"{job} --use-distributed-optimizer {RESHARDABLE} {own}")
-    weights_only = ours(f"{job} --use-distributed-optimizer {RESHARDABLE} --load {folder}/buffers --finetune")
-    assert "StackedExperts" in weights_only.parts
-
-    with case("a job that saves no optimizer state"):
-        bare = f"{job} --use-distributed-optimizer --no-save-optim --no-load-optim --save {folder}/bare"
-        assert "StackedExperts" in ours(f"{bare} --load {folder}/buffers --ckpt-step 2").parts
-        assert list(stock(f"{bare} --load {folder}/bare --ckpt-step 4 --train-iters 5").loss) == [5]
-
-    with case("Adam without the distributed optimizer"):
-        straight = stock(f"{job} --train-iters 6 --save {folder}/plain")
-        moved = ours(
-            f"{job} --train-iters 6 --load {folder}/plain --ckpt-step 2 --save {folder}/ours --exit-interval 4"
-        )
-        back = stock(f"{job} --train-iters 6 --load {folder}/ours")
-        assert "StackedExperts" in moved.parts
-        assert largest_gap(moved, straight) < CURVE and largest_gap(back, straight) < CURVE
-
-
-@pytest.mark.slow
-def test_further_formats(tmp_path):
-    run_ranks(2, further_formats, tmp_path)
+def test_stock_ours_stock_with_other_optimizers_and_formats(tmp_path, flags):
+    straight, moved, back = run_ranks(2, in_format, tmp_path, flags)[0]
+    assert moved.parts == PARTS["compute"] and [*moved.loss, *back.loss] == [3, 4, 5, 6]
+    tolerance = 4 * 2**-7 if "--bf16" in flags else CURVE
+    assert largest_gap(moved, straight) < tolerance and largest_gap(back, straight) < tolerance
 
 
 def conventions(folder):

@@ -14,7 +14,7 @@ from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
 
-OURS = {"PluginRouter", "DispatcherAdapter", "StackedExperts"}
+OURS = {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"}
 
 
 def command(starter, folder, flags=""):

@@ -131,16 +131,11 @@ def gpt(config, options=None, attention=True):
 
 
 def gradients_by_stock_name(module):
-    """Each parameter's gradient, with our stacked experts cut into stock's."""
     gradients = {}
     for name, parameter in module.named_parameters():
         gradient = getattr(parameter, "main_grad", parameter.grad)
         gradient = torch.zeros_like(parameter) if gradient is None else gradient.clone()
-        if name.endswith(("experts.w1", "experts.w2")):
-            for index, part in enumerate(gradient):
-                gradients[f"{name[:-2]}local_experts.{index}.linear_fc{name[-1]}.weight"] = part
-        else:
-            gradients[name] = gradient
+        gradients[name] = gradient
     return gradients
 
 

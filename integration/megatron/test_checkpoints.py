@@ -4,8 +4,7 @@ import pytest
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 
-from integration.megatron.models import EXPERTS, case, gpt, megatron_config, moe_layer, seed, start
-from integration.megatron.parity import plugin_config
+from integration.megatron.models import case, gpt, megatron_config, seed, start
 from integration.megatron.training import distributed, make_batch, run_schedule
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
@@ -108,23 +107,6 @@ def recorded(folder):
 def test_a_checkpoint_records_score_and_merge_and_another_is_refused(tmp_path):
     record = {"version": 1, "score": "topk_softmax", "normalize": True, "routed_scale": 2, "shared_scale": 1}
     record["selection"] = {"top_k": 2, "num_groups": 1, "group_top_k": 1, "group_score_k": None, "activation": "swiglu"}
-    assert run_ranks(1, recorded, tmp_path) == [{"moe_plugin": record | {"biased": False, "stacked_experts": True}}]
-
-
-def initial_experts(layouts):
-    drawn = []
-    for layout in layouts:
-        start(**layout)
-        experts = moe_layer(megatron_config(), plugin_config()).experts
-        drawn.append((experts.first_expert, experts.width_group.rank(), experts.w1.detach(), experts.w2.detach()))
-    return drawn
-
-
-def test_initial_experts_differ_and_do_not_depend_on_the_layout():
-    for (_, _, w1, w2), *others in run_ranks(2, initial_experts, [{}, {"expert": 2}, {"expert_tensor": 2}]):
-        assert len(w1[:, 0, 0].unique()) == len(w2[:, 0, 0].unique()) == EXPERTS
-        assert w1.std() == pytest.approx(0.3, rel=0.1) and w2.std() == pytest.approx(0.15, rel=0.1)
-        for first, shard, part1, part2 in others:
-            mine, shards = slice(first, first + len(part1)), w2.shape[2] // part2.shape[2]
-            assert torch.equal(part1, w1[mine].unflatten(1, (2, shards, -1))[:, :, shard].flatten(1, 2))
-            assert torch.equal(part2, w2[mine].chunk(shards, 2)[shard])
+    assert run_ranks(1, recorded, tmp_path) == [
+        {"moe_plugin": record | {"biased": False, "stacked_experts": False, "our_experts": True}}
+    ]

@@ -70,7 +70,7 @@ def against_stock(precision, limit, experts, expected_class):
 @pytest.mark.parametrize(
     ("precision", "limit", "experts", "expected_class"),
     [
-        ({}, BF16_LIMIT, "triton", "StackedExperts"),
+        ({}, BF16_LIMIT, "triton", "PluginGroupedMLP"),
         ({}, BF16_LIMIT, "auto", "TEGroupedMLP"),
         ({}, BF16_LIMIT, "transformer_engine", "TEGroupedMLP"),
         (FP8, FP8_LIMIT, "auto", "TEGroupedMLP"),

@@ -1,6 +1,7 @@
 """The routed experts as one autograd function over any choice of kernels."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from .shared import halves_of
 from .slots import SlotOrder
 from .tracing import Handle
 
+Delay = Callable[[Callable[[], object]], None]
+
 
 def routed_experts(
     x: Tensor,
@@ -31,6 +34,7 @@ def routed_experts(
     main_grad: bool | Sequence[bool] = False,
     owner: Handle | None = None,
     addend: Tensor | None = None,
+    delay: Delay | None = None,
 ) -> Tensor:
     """out[s] = Σ_j weights[s,j] · expert(x[s]) over the used slots of row s; zeros for a row with none.
 
@@ -45,6 +49,8 @@ def routed_experts(
             expects. Pass the parameters themselves, not views of them.
         owner: the handle of an object with these `w1` and `w2`, which `main_grad` needs under `torch.compile`.
         addend: [S,H] in the dtype of x, added to the result in the pass that sums the slots.
+        delay: backward hands it each product that adds to `main_grad`, to run later, and gives autograd nothing for
+            those pieces. Not under `torch.compile`.
     """
     first, second = pieces_of(w1), pieces_of(w2)
     check_operands(x, weights, first, second, slots, halves=halves_of(activation))
@@ -61,7 +67,7 @@ def routed_experts(
         if owner is None:
             raise ValueError("main_grad=True needs `owner` under torch.compile")
         anchor = owner.anchor
-    settings = _Settings(kernels, activation, flags, keep)
+    settings = _Settings(kernels, activation, flags, keep, delay)
     return _RoutedExperts.apply(settings, slots, anchor, addend, x, weights, *first, *second)
 
 
@@ -78,6 +84,7 @@ class _Settings(NamedTuple):
     activation: str
     main_grad: tuple[bool, ...]  # for each piece
     keep: bool  # whether a backward may need the pre-activations
+    delay: Delay | None
 
 
 class _RoutedExperts(torch.autograd.Function):
@@ -85,7 +92,7 @@ class _RoutedExperts(torch.autograd.Function):
     def forward(ctx: Any, settings: _Settings, order: SlotOrder, *tensors: Any) -> Tensor:
         # Not named in the signature: Dynamo drops `ctx` if `apply` gets as many arguments as there are parameters.
         anchor, addend, x, weights, *pieces = tensors
-        kernels, activation, flags, keep = settings
+        kernels, activation, flags, keep, _ = settings
         w1, w2, slots = list(pieces[: len(flags)]), list(pieces[len(flags) :]), order.tensors
         if any(candidate not in LIBRARY for candidate in kernels[:-1]):
             slots.append(library.schedule_tiles(order.tensors))
@@ -117,7 +124,7 @@ class _RoutedExperts(torch.autograd.Function):
 
 def _first_order(ctx: Any, grad: Tensor, saved: list[Any]) -> list[Tensor | None]:
     """The gradients of the anchor, x, the route weights and the pieces. It empties `saved`, to free `pre` early."""
-    kernels, activation, flags, _ = ctx.settings
+    kernels, activation, flags, *_ = ctx.settings
     count, (need_x, need_weights, *needs) = len(flags), ctx.needs_input_grad[4:]
     pre, key, x, weights, *rest = saved
     w1, w2, slots, rows = rest[:count], rest[count : 2 * count], rest[2 * count :], kernels.rows
@@ -170,6 +177,11 @@ def _weight_grads(
             grads += [
                 part if like.dim() == 3 else part[0] for part, like in zip(parts, pieces[start:stop], strict=True)
             ]
+        elif ctx.settings.delay is not None:
+            parameters = ctx.parameters[name][start:stop]
+            product = functools.partial(library.accumulate, parameters, grad, rows, slots, first, candidate, backend)
+            ctx.settings.delay(product)
+            grads += [None] * len(sizes)
         elif key is None:
             grads += library.accumulate(ctx.parameters[name][start:stop], grad, rows, slots, first, candidate, backend)
         else:

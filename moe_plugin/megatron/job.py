@@ -16,9 +16,9 @@ from moe_plugin.agreement import first_answer
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
-from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.conventions import Conventions
+from moe_plugin.megatron.checkpoint.warnings import warn_of_unloadable_optimizer
 from moe_plugin.megatron.compat.trainer import checkpoint_to_load, stock_layer_spec
 from moe_plugin.megatron.compat.versions import accepts, graphed_modules, option
 from moe_plugin.megatron.installation import install_adopted
@@ -35,7 +35,6 @@ class Saved:
     """The checkpoint that the job will load."""
 
     conventions: Conventions | None = None  # None without a checkpoint, or if it does not say
-    tied_optimizer: bool = False  # Optimizer state will be loaded, and only fits the experts that saved it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,8 @@ class Job:
         if options is None:
             return spec
         # The job was planned before its ranks could talk, each from the table of tuned kernels on its own node.
-        if (first := first_answer("experts", options.experts)) != options.experts:
+        by_table = options.experts == "auto" or self.adoption.keeps_engine
+        if by_table and (first := first_answer("experts", options.experts)) != options.experts:
             raise ConfigError(
                 f"experts=auto takes {options.experts} on this rank and {first} on another, since their tables of "
                 "tuned kernels differ; give every node the same table, or set experts by name."
@@ -99,18 +99,15 @@ def plan_job(
     against_router: tuple[str, ...] = (),
 ) -> Job:
     saved = _saved(args)
-    tied = f"checkpoint to load, whose optimizer state fits its own experts unless saved with {RESHARDABLE_FLAG}"
-    stacked = saved.conventions is not None and saved.conventions.stacked_experts
-    if saved.tied_optimizer and stacked:
-        raise ConfigError(f"The trainer cannot take the {tied}; save it so, or give --no-load-optim.")
+    was = saved.conventions
+    warn_of_unloadable_optimizer()
     adoption = adopt(
         config,
         changes,
         step,
         max_tokens=_max_tokens(args, config),
         against_router=against_router,
-        against_experts=[tied] * saved.tied_optimizer,
-        keep_ours=stacked,
+        keep_ours=was is not None and (was.our_experts or was.stacked_experts),
     )
     mine = conventions.of_stock(config) if adoption.options is None else conventions.of_options(adoption.options)
     if check_checkpoint and saved.conventions:
@@ -141,8 +138,9 @@ def _saved(args: Any) -> Saved:
     state = found.common
     metadata, theirs = dist_checkpointing.load_content_metadata(preloaded_state_dict=state) or {}, state.get("args")
     was = conventions.recorded(metadata) or (conventions.of_stock(theirs) if option(theirs, "num_experts") else None)
-    tied = not found.distributed or conventions.ties_optimizer(metadata)
-    return Saved(was, tied and not found.weights_only)
+    if was and not found.weights_only:
+        conventions.check_optimizer_order(metadata, was, "--no-load-optim")
+    return Saved(was)
 
 
 def _max_tokens(args: Any, config: TransformerConfig) -> int | None:

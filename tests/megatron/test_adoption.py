@@ -10,7 +10,6 @@ from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.adoption.choice import adopt
 from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.megatron.adoption.verdict import describe
-from moe_plugin.megatron.compat.versions import RESHARDS_BUCKETS
 from tests.megatron.test_support import FIELDS, REFUSED, megatron
 
 TRAINER = {
@@ -19,7 +18,7 @@ TRAINER = {
     "load": None,
     "ckpt_format": "torch_dist",
     "use_distributed_optimizer": True,
-    "dist_ckpt_optim_fully_reshardable": True,
+    "dist_ckpt_optim_fully_reshardable": False,
     "overlap_grad_reduce": False,
     "data_parallel_size": 4,
 }
@@ -35,23 +34,20 @@ OVERLAP = {"overlap_moe_expert_parallel_comm": True}
 BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 # Settings, the parts that are then ours, and what is said to hold the others back.
 FLAGS = [
-    ({"overlap_grad_reduce": RESHARDS_BUCKETS, "overlap_param_gather": True}, ALL, None),
+    ({"overlap_grad_reduce": True, "overlap_param_gather": True}, ALL, None),
     ({"bf16": True, "accumulate_allreduce_grads_in_fp32": False}, ALL, None),
     ({"use_precision_aware_optimizer": True}, ALL, None),
     ({"moe_permute_fusion": True, "moe_router_fusion": True}, ALL, None),
     ({"moe_router_force_load_balancing": True}, ALL, None),
     (graphs("attn"), ALL, None),
-    ({"save": None, "dist_ckpt_optim_fully_reshardable": False}, ALL, None),
-    ({"no_save_optim": True, "load": "old", "finetune": True, "dist_ckpt_optim_fully_reshardable": False}, ALL, None),
-    ({"save": None, "load": "old", "dist_ckpt_optim_fully_reshardable": False}, ALL[:2], "optimizer checkpoints"),
+    ({"load": "old", "ckpt_format": "torch"}, ALL, None),
     (FLEX, ["router", "experts"], "flex"),
     ({"fp8": "hybrid"}, ["router", "dispatcher"], "fp8"),
-    ({"optimizer": "muon"}, ["router", "dispatcher"], "optimizer=muon"),
-    ({"optimizer": "dist_muon"}, ["router", "dispatcher"], "optimizer=dist_muon"),
-    ({"use_megatron_fsdp": True}, ["router", "dispatcher"], "use_megatron_fsdp"),
-    ({"dist_ckpt_optim_fully_reshardable": False}, ["router", "dispatcher"], "--dist-ckpt-optim-fully-reshardable"),
-    (OVERLAP, ROUTER, "overlap_moe_expert_parallel_comm"),
-    (FLEX | OVERLAP | {"delay_wgrad_compute": True}, ROUTER, "delay_wgrad_compute"),
+    ({"optimizer": "muon"}, ALL, None),
+    ({"use_megatron_fsdp": True}, ALL, None),
+    ({"save_tokens_per_expert_interval": 5}, ALL[:2], "save_tokens_per_expert_interval"),
+    (FLEX | OVERLAP | {"delay_wgrad_compute": True}, ["router", "experts"], "overlap_moe_expert_parallel_comm"),
+    (OVERLAP | {"use_megatron_fsdp": True}, ROUTER, "use_megatron_fsdp with overlap_moe_expert_parallel_comm"),
     (FLEX | graphs("attn", "moe_router", "moe_preprocess"), [], "cuda_graph_impl"),
     (BIAS | {"fp16": True}, [], "fp16"),
     ({"tensor_metrics": ["layer-router-health:10"]}, [], "layer-router-health"),
@@ -95,11 +91,24 @@ def test_a_flag_takes_the_furthest_step_and_a_named_part_is_refused(job, setting
     assert adopt(config, step="watch").ours == []
 
 
-def test_install_heeds_the_trainers_muon_too(job):
-    config = job(optimizer="muon")
-    assert resolve(config_from_megatron(config), config).experts == "megatron"
-    with pytest.raises(ConfigError, match="optimizer=muon"):
-        resolve(config_from_megatron(config, experts="torch"), config)
+@pytest.fixture
+def warned(monkeypatch):
+    said = []
+    monkeypatch.setattr("moe_plugin.megatron.checkpoint.warnings.warn_once", said.append)
+    return said
+
+
+@pytest.mark.parametrize("reshardable", [False, True])
+def test_a_job_whose_optimizer_state_would_not_load_again_is_warned(job, warned, reshardable):
+    config = job(bf16=True, use_precision_aware_optimizer=True, dist_ckpt_optim_fully_reshardable=reshardable)
+    resolve(config_from_megatron(config), config)
+    assert ["Drop --dist-ckpt-optim-fully-reshardable" in text for text in warned] == [True] * reshardable
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_softmax_job_that_turns_the_bias_on_hears_that_it_cannot_go_back(job, warned, score):
+    adopt(job(moe_router_score_function=score), {"bias": {"rate": 0.01}})
+    assert ["cannot go back" in text for text in warned] == [True] * (score == "softmax")
 
 
 def test_a_change_keeps_the_rest_of_the_converted_job(job):

@@ -31,7 +31,7 @@ REFUSED = {
     "moe_virtual_expert_load_balance": True,
     "transformer_impl": "inference_optimized",
 }
-BOTH = {"moe_latent_size": 8, "moe_paged_stash": True, "overlap_moe_expert_parallel_comm": True}
+BOTH = {"moe_latent_size": 8, "moe_paged_stash": True}
 NEED_STOCK = {
     "dispatcher": BOTH
     | {
@@ -41,12 +41,12 @@ NEED_STOCK = {
         "moe_pad_experts_for_cuda_graph_inference": True,
         "moe_router_padding_for_quantization": True,
         "moe_token_dispatcher_type": "flex",
+        "overlap_moe_expert_parallel_comm": True,
     },
     "experts": BOTH
     | {
         "activation_func": F.tanh,
         "add_bias_linear": True,
-        "delay_wgrad_compute": True,
         "fp4": "e2m1",
         "fp8": "hybrid",
         "moe_apply_probs_on_input": True,

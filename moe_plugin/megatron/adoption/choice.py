@@ -43,7 +43,6 @@ def adopt(
     *,
     max_tokens: int | None = None,
     against_router: Sequence[str] = (),
-    against_experts: Sequence[str] = (),
     keep_ours: bool = False,
 ) -> Adoption:
     """The furthest step that honours every setting of `config`. Only what `step` or `changes` name can be refused.
@@ -94,15 +93,13 @@ def adopt(
         )
     against = {
         "dispatcher": support.against_dispatchers(config),
-        "experts": [*support.against_experts(config), *against_experts],
+        "experts": support.against_experts(config),
     }
     held_back = {part: against[part] for part in against if against[part] and getattr(options, part) == "auto"}
     if options.capacity.policy != "dropless":
         held_back.pop("dispatcher", None)  # The policy asks for one of ours, so `resolve` refuses.
     if options.capacity.overflow == "lend":
         held_back = {}  # Likewise for both parts.
-        if against_experts:
-            raise ConfigError(f"capacity.overflow=lend needs our experts, which cannot honour {against_experts[0]}.")
     options = dataclasses.replace(options, **dict.fromkeys(held_back, "megatron"))  # type: ignore[arg-type]
     support.give_way("experts", options.experts, against["experts"])
     keeps_engine = reason_to_keep_engine(options, config) if has_engine_experts(config) and not keep_ours else None

@@ -13,7 +13,7 @@ def tuning_shape(options: MoEConfig, config: TransformerConfig) -> Shape:
     """The key of the tuned table for one rank of this job."""
     count = options.num_experts // config.expert_model_parallel_size
     width = options.expert_width // (config.expert_tensor_parallel_size or config.tensor_model_parallel_size)
-    return shape_of(options, count, width, config.params_dtype, main_grad=True)
+    return shape_of(options, count, width, config.params_dtype, "separate", main_grad=True)
 
 
 def has_engine_experts(config: TransformerConfig) -> bool:

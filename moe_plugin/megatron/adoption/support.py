@@ -12,11 +12,11 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
-from moe_plugin.megatron.compat.versions import HIDES_MTP, RESHARDS_BUCKETS, graphs_router, option, trainer_args
+from moe_plugin.megatron.checkpoint.warnings import warn_of_lost_bias, warn_of_unloadable_optimizer
+from moe_plugin.megatron.compat.versions import HIDES_MTP, graphs_router, option, trainer_args
 from moe_plugin.notices import log_once, warn_once
 
 STOCK_EXPERTS = ("megatron", "transformer_engine")
-RESHARDABLE_FLAG = "--dist-ckpt-optim-fully-reshardable"
 
 # Megatron settings that, when on, rule out our router, our dispatchers or our experts.
 _AGAINST_ROUTER = (
@@ -31,14 +31,11 @@ _AGAINST_ROUTER = (
     "moe_virtual_expert_load_balance",
     "use_inference_optimized_layers",
 )
-_AGAINST_BOTH = (
-    "moe_latent_size",
-    "moe_paged_stash",
-    "overlap_dispatch_backward_with_experts_wgrad",
-    "overlap_moe_expert_parallel_comm",
-)
+_AGAINST_BOTH = ("moe_latent_size", "moe_paged_stash")
+_SPLIT_BACKWARD = ("overlap_dispatch_backward_with_experts_wgrad", "overlap_moe_expert_parallel_comm")
 _AGAINST_DISPATCHERS = (
     *_AGAINST_BOTH,
+    *_SPLIT_BACKWARD,
     "moe_ep_invariant_combine",
     "moe_expert_capacity_factor",
     "moe_expert_rank_capacity_factor",
@@ -48,7 +45,6 @@ _AGAINST_DISPATCHERS = (
 _AGAINST_EXPERTS = (
     *_AGAINST_BOTH,
     "add_bias_linear",
-    "delay_wgrad_compute",
     "fp4",
     "fp8",
     "moe_apply_probs_on_input",
@@ -58,7 +54,6 @@ _AGAINST_EXPERTS = (
     "quant_recipe",
     "use_kitchen",
 )
-_AGAINST_STACKING = ("moe_use_upcycling", "save_tokens_per_expert_interval", "use_megatron_fsdp", "use_torch_fsdp2")
 # Settings that only tune how a stock part computes, and so lapse with it.
 _TUNING_ROUTER = ("moe_router_aux_loss_fusion", "moe_router_fusion")
 _TUNING_DISPATCHERS = ("moe_permute_fusion",)
@@ -85,6 +80,8 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
     if obstacles := against_router(options, config):
         raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
     _note_superseded(options, config)
+    warn_of_lost_bias(options)
+    warn_of_unloadable_optimizer()
     if options.capacity.overflow == "lend" and (obstacles := against_dispatchers(config) + against_experts(config)):
         raise ConfigError(
             f"capacity.overflow=lend needs our dispatcher and experts, which cannot honour Megatron's {obstacles[0]}; "
@@ -164,29 +161,11 @@ def against_experts(config: TransformerConfig) -> list[str]:
     if config.fine_grained_activation_offloading:
         offloaded = [part for part in config.offload_modules if part in ("expert_fc1", "fused_group_mlp", "moe_act")]
         obstacles += [f"offload_modules={part}" for part in offloaded]
-    return obstacles if trainer_args() is None else obstacles + _against_stacking(trainer_args())
-
-
-def _against_stacking(args: Any) -> list[str]:
-    """Our experts are two 3-D parameters, where the trainer expects two matrices an expert."""
-    obstacles = _settings_on(args, _AGAINST_STACKING)
-    if args.optimizer not in ("adam", "lion", "sgd"):  # The others, such as Muon, take only 2-D parameters.
-        obstacles.append(f"optimizer={args.optimizer}, which would leave stacked experts to its scalar optimizer")
-    if not args.save and not args.load:
-        return obstacles
-    saves_optimizer = args.save and not option(args, "no_save_optim")
-    stores_shards = args.use_distributed_optimizer and (saves_optimizer or loads_optimizer(args))
-    if args.ckpt_format != "torch_dist":
-        obstacles.append(f"ckpt_format={args.ckpt_format}, which stores experts apart unless it is torch_dist")
-    elif stores_shards and not args.dist_ckpt_optim_fully_reshardable:
-        obstacles.append(f"optimizer checkpoints, which are tied to stock's experts without {RESHARDABLE_FLAG}")
-    elif stores_shards and args.overlap_grad_reduce and not RESHARDS_BUCKETS:
-        obstacles.append("overlap_grad_reduce, with which this version's optimizer checkpoints cannot change layout")
-    return obstacles
-
-
-def loads_optimizer(args: Any) -> bool:
-    return bool(args.load) and not (option(args, "finetune") or option(args, "no_load_optim"))
+    args = trainer_args()
+    if option(args, "use_megatron_fsdp"):  # It then gathers weights for backward in hooks on the linear modules.
+        obstacles += [f"use_megatron_fsdp with {setting}" for setting in _settings_on(config, _SPLIT_BACKWARD)]
+    # This reads the arguments of the linear modules, which our experts never call.
+    return obstacles + _settings_on(args, ("save_tokens_per_expert_interval",))
 
 
 def give_way(key: str, chosen: str, obstacles: list[str]) -> str:

@@ -16,9 +16,8 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import Options, build
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects, world_group
-from moe_plugin.megatron.adoption.support import RESHARDABLE_FLAG, STOCK_EXPERTS, loads_optimizer
+from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
 from moe_plugin.megatron.compat.versions import option, trainer_args
-from moe_plugin.notices import warn_once
 
 KEY, VERSION = "moe_plugin", 1
 SELECTION = ("top_k", "num_groups", "group_top_k", "group_score_k", "activation")
@@ -33,18 +32,19 @@ class Conventions(Options):
     routed_scale: float
     shared_scale: float
     biased: bool
-    stacked_experts: bool
+    stacked_experts: bool  # Only release 0.1 stacked a rank's experts into two parameters.
     # The options in `SELECTION`, for an export. Stock's are in its arguments, and the first release recorded none.
     selection: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    our_experts: bool = False  # whether our kernels ran them, so that a resumed job keeps those
 
 
 @functools.cache
 def of_options(options: MoEConfig) -> Conventions:
     scales, biased = options.scales, options.bias.in_use
     shared = scales.shared if options.shared_width else 1
-    stacked = options.experts not in STOCK_EXPERTS
+    ours = options.experts not in STOCK_EXPERTS
     selection = {name: getattr(options, name) for name in SELECTION}
-    return Conventions(options.score, options.normalize, scales.routed, shared, biased, stacked, selection)
+    return Conventions(options.score, options.normalize, scales.routed, shared, biased, False, selection, ours)
 
 
 def of_stock(settings: Any) -> Conventions:
@@ -94,26 +94,26 @@ def check(saved: Conventions, mine: Conventions, override: str) -> None:
         )
 
 
-def ties_optimizer(metadata: dict[str, Any]) -> bool:
-    """Whether the optimizer's state is stored in the order of its buffers, which stacking the experts changes."""
-    return metadata.get("distrib_optim_sharding_type") not in _MODEL_SPACE
+def check_optimizer_order(metadata: dict[str, Any], saved: Conventions, way_out: str) -> None:
+    """Megatron's default format stores optimizer state in the order of its buffers, which stacking had changed.
+
+    Release 0.1 never let Megatron's trainer save that. Other loops could, with a warning.
+    """
+    if saved.stacked_experts and (kind := metadata.get("distrib_optim_sharding_type")) not in _MODEL_SPACE:
+        raise ConfigError(
+            f"The checkpoint's {kind} optimizer state is in the order of stacked experts; save it once more with "
+            f"moe-plugin 0.1 in the fully_reshardable format, or load only the weights, with {way_out}."
+        )
 
 
 def check_metadata(metadata: dict[str, Any], mine: Conventions) -> None:
     """From inside a layer, which is told neither whether this is a load, nor whether the optimizer is part of it."""
     if saved := recorded(metadata):
         check(saved, mine, "check_checkpoints=False")
-    if not ties_optimizer(metadata) or not (mine.stacked_experts or (saved and saved.stacked_experts)):
-        return
-    problem = (
-        f"Optimizer state in the {metadata['distrib_optim_sharding_type']} format cannot pass between Megatron's "
-        f"experts and ours; save it with {RESHARDABLE_FLAG}, or keep the experts that saved it."
-    )
-    # Megatron's trainer never saves our experts' optimizer state in this format, so there this is a load.
-    args = trainer_args()
-    if args is not None and loads_optimizer(args) and not args.pretrained_checkpoint:
-        raise ConfigError(problem)
-    warn_once(problem)
+        if (args := trainer_args()) is None:
+            check_optimizer_order(metadata, saved, "check_checkpoints=False")
+        elif not (args.finetune or option(args, "no_load_optim") or args.pretrained_checkpoint):
+            check_optimizer_order(metadata, saved, "--no-load-optim")
 
 
 def metadata_of(chunks: Sequence[nn.Module]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
 
+from moe_plugin.megatron.compat.versions import option
+
 
 def common_state_object(common: dict[str, Any]) -> ShardedObject | None:
     """0.21 keeps the unsharded state among the shards. None in versions such as 0.16, which keep it in `common.pt`."""
@@ -37,8 +39,8 @@ def stores_remainders(settings: Any) -> bool:
 
     `settings` is an `OptimizerConfig` or the trainer's arguments, which have no switch for it and mean True.
     """
-    wanted = settings.use_precision_aware_optimizer and getattr(settings, "store_param_remainders", True)
-    return bool(wanted and settings.bf16 and settings.main_params_dtype == torch.float32)
+    wanted = option(settings, "use_precision_aware_optimizer") and getattr(settings, "store_param_remainders", True)
+    return bool(wanted and option(settings, "bf16") and option(settings, "main_params_dtype") in (None, torch.float32))
 
 
 def create_optimizer_state(part: MegatronOptimizer) -> None:

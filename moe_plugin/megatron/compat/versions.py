@@ -89,10 +89,8 @@ def track_loss(name: str, value: Tensor, layer_number: int, layers: int) -> None
 
 NEWEST_TESTED = (0, 21)
 _RELEASE = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
-# Two faults that no signature shows. Before 0.19, per-token loss weighs the router's losses by one shard's tokens.
+# A fault that no signature shows. Before 0.19, per-token loss weighs the router's losses by one shard's tokens.
 PER_TOKEN_WEIGHS_SHARD = _RELEASE < (0, 19)
-# And 0.16's model-space optimizer format misplaces every bucket that follows a padded one. 0.21 is known to be right.
-RESHARDS_BUCKETS = _RELEASE >= (0, 21)
 # On a stage without MoE layers, 0.16 leaves no room for multi-token prediction's in the loss tracker.
 TRACKER_COUNTS_MTP = _RELEASE >= (0, 17)
 # 0.16's multi-token prediction divides by zero in a microbatch whose labels are all masked. 0.21's does not.

@@ -1,165 +1,147 @@
-"""Our stacked experts behind Megatron's experts interface, with stock's checkpoint keys."""
+"""Our kernels on Megatron's own expert modules.
+
+Only the computation is replaced. Parameters, their names and initial values, optimizer state and checkpoints are
+inherited, and so are exactly stock's.
+"""
 
 import functools
-import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
-from torch import Tensor
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor, nn
 
 from moe_plugin.config import MoEConfig
-from moe_plugin.dispatch.protocol import Pieces, Work
+from moe_plugin.dispatch.protocol import Work
 from moe_plugin.errors import ConfigError
-from moe_plugin.experts import Experts
+from moe_plugin.experts import compute_experts
 from moe_plugin.megatron.compat.parameter_gather import finish_parameter_gather
-from moe_plugin.megatron.modules.router import parameter_device
+from moe_plugin.megatron.compat.versions import graphed_modules, option
+from moe_plugin.notices import warn_once
 from moe_plugin_kernels import SlotOrder
+from moe_plugin_kernels.main_grad import mark_accumulated
+from moe_plugin_kernels.tracing import Handle
 
-Offsets = tuple[tuple[int, int, int], ...]  # Megatron's (axis, this rank's part, parts)
+# The name of local expert `index`'s matrix `number` (1 or 2) in a state dict.
+_SEQUENTIAL, _GROUPED = "local_experts.{index}.linear_fc{number}.weight", "linear_fc{number}.weight{index}"
 
 
-class StackedExperts(Experts):
-    """One rank's experts, each cut to this rank's part of its width."""
+class PluginExperts(nn.Module):
+    """Goes before one of Megatron's experts classes. The linear modules hold the matrices, and are never called."""
 
-    def __init__(
-        self,
-        count: int,
-        config: TransformerConfig,
-        *,
-        options: MoEConfig,
-        pg_collection: ProcessGroupCollection,
-        **_: Any,
-    ) -> None:
-        shards = pg_collection.expt_tp.size()
+    config: TransformerConfig
+
+    def __init__(self, count: int, config: TransformerConfig, *, options: MoEConfig, **stock: Any) -> None:
+        shards = stock["pg_collection"].expt_tp.size()
         options.require(
             "expert_width",
             options.expert_width % shards == 0,
             f"must be a multiple of the {shards} expert-tensor ranks.",
         )
-        super().__init__(options, count, options.expert_width // shards, config.params_dtype, parameter_device(config))
-        self.expert_group, self.width_group, self.replica_group = (
-            pg_collection.ep,
-            pg_collection.expt_tp,
-            pg_collection.expt_dp,
-        )
-        self.first_expert = self.expert_group.rank() * count
-        self.halves = 2 if options.gated else 1
-        # Megatron reduces over the expert replicas, not the dense ones, where `allreduce` is False.
-        for parameter, axis, stride in ((self.w1, 1, self.halves), (self.w2, 2, 1)):
-            set_tensor_model_parallel_attributes(parameter, True, axis, stride)
-            vars(parameter)["allreduce"] = self.expert_group.size() == 1
-        self.config = config
-        if config.perform_initialization and not self.w1.is_meta:
-            self.reset_parameters()
-        self.register_load_state_dict_pre_hook(_stack_stock_weights)
+        super().__init__(count, config, **stock)
+        self.options, self.handle = options, Handle(self)
+        self._built = self._linears()
+        self._delayed: list[Callable[[], object]] = []
+        self._after_delayed: list[Callable[[], None]] = []
+        # Transformer Engine's mark, by which DDP waits for `backward_dw`. A replayed graph would not get that far.
+        delays = config.delay_wgrad_compute or option(config, "overlap_dispatch_backward_with_experts_wgrad")
+        self.delays_weight_gradients = bool(delays) and not {"moe", "full"} & set(graphed_modules(config))
+        if delays:
+            for parameter in self.parameters():
+                vars(parameter)["skip_backward_post_hook"] = self.delays_weight_gradients
 
-    def matrices(self) -> Pieces:
+    def _linears(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def _matrices(self, name: str) -> list[Tensor]:
+        raise NotImplementedError
+
+    @property
+    def w1(self) -> list[Tensor]:
+        """Each local expert's `[2I,H]`, or `[I,H]` without a gate. FSDP swaps parameters, so they are not cached."""
+        return self._matrices("linear_fc1")
+
+    @property
+    def w2(self) -> list[Tensor]:
+        """Each local expert's `[H,I]`."""
+        return self._matrices("linear_fc2")
+
+    def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
+        """`w1` and `w2`, ready to be read."""
+        for linear, built in zip(self._linears(), self._built, strict=True):
+            if linear is not built:
+                raise ConfigError(
+                    f"Our experts read their weights directly, and would skip the {type(linear).__name__} that has "
+                    "replaced one of their linear modules, such as an adapter; set experts=megatron."
+                )
         finish_parameter_gather(self)
-        return super().matrices()
+        return self.w1, self.w2
 
-    def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:
+        w1, w2 = self.matrices()
+        trained = [matrix for matrix in w1 + w2 if matrix.requires_grad]
         # Megatron's FSDP allocates `main_grad` late, and collects ordinary gradients itself.
-        main_grad = all(hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in (self.w1, self.w2))
-        return super().forward(work_of(rows, layout, weights), main_grad), None
+        main_grad = all([hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in trained])  # noqa: C419
+        delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
+        work = work_of(rows, layout, weights)
+        return compute_experts(self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay), None
 
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], None]) -> None:
+        """DDP gives us one for each parameter whose gradient it expects from `backward_dw`, and not from autograd."""
+        self._after_delayed.append(hook)
+
+    @torch.no_grad()
     def backward_dw(self) -> None:
-        """Weight gradients are never delayed here."""
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Each expert is drawn whole from a seed of its own, so it does not depend on how experts are spread."""
-        device, (hidden, width) = self.w1.device, (self.options.hidden_size, self.options.expert_width)
-        seed = int(torch.randint(2**62, (), device="cpu")) + self.first_expert
-        generator = torch.cuda.default_generators[device.index] if self.w1.is_cuda else torch.default_generator
-        shards, shard = self.width_group.size(), self.width_group.rank()
-        with torch.random.fork_rng([device] if self.w1.is_cuda else []):
-            for index in range(len(self.w1)):
-                generator.manual_seed(seed + index)
-                w1, w2 = (
-                    torch.empty(self.halves * width, hidden, device=device),
-                    torch.empty(hidden, width, device=device),
-                )
-                self.config.init_method(w1)
-                self.config.output_layer_init_method(w2)
-                self.w1[index] = w1.view(self.halves, shards, -1, hidden)[:, shard].flatten(0, 1)
-                self.w2[index] = w2.view(hidden, shards, -1)[:, shard]
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """The shards of stock's `linear_fc1 [N,2I,H]` and `linear_fc2 [N,H,I]`, expert by expert as stock cuts them."""
-        singleton = bool((metadata or {}).get("singleton_local_shards"))
-        replica = (0, 0, self.replica_group.rank())
-        state: dict[str, Any] = {}
-        for name, linear, halves, axis in (("w1", "linear_fc1", self.halves, 0), ("w2", "linear_fc2", 1, 1)):
-            cut = functools.partial(self._shards, sharded_offsets, singleton, halves, axis)
-            join = functools.partial(_joined, getattr(self, name).shape)
-            # The factory gets the parameter itself: the optimizer finds its state by identity, and cuts it alike.
-            state[prefix + name] = ShardedTensorFactory(
-                f"{prefix}experts.{linear}.weight", getattr(self, name), cut, join, replica
-            )
-            for index in range(len(self.w1)):
-                # Stock refuses a checkpoint that lacks these, though they are empty without FP8.
-                key, offsets = self._place(f"{prefix}experts.{linear}._extra_state", sharded_offsets, singleton, index)
-                extra = make_sharded_object_for_checkpoint(None, key, offsets, (0, self.width_group.rank(), replica[2]))
-                state[f"{prefix}local_experts.{index}.{linear}._extra_state"] = extra
-        return state
-
-    def _place(self, key: str, outer: Offsets, singleton: bool, index: int) -> tuple[str, Offsets]:
-        """Where a local expert goes: under a key of its own, or along one more axis."""
-        expert = self.first_expert + index
-        if singleton:
-            head, _, tail = key.rpartition("experts.")
-            return f"{head}experts.{expert}.{tail}", outer
-        return key, (*outer, (len(outer), expert, self.options.num_experts))
-
-    @torch.no_grad()
-    def _shards(
-        self,
-        outer: Offsets,
-        singleton: bool,
-        halves: int,
-        axis: int,
-        key: str,
-        stacked: Tensor,
-        replica: Any,
-        flat: Any,
-    ) -> list[ShardedTensor]:
-        if flat is not None:
-            raise ConfigError(
-                "Stacked experts cannot be saved as flattened ranges; use the fully_reshardable optimizer format."
-            )
-        shards, shard = self.width_group.size(), self.width_group.rank()
-        pieces = []
-        for index, weight in enumerate(stacked):
-            expert_key, offsets = self._place(key, outer, singleton, index)
-            for half, piece in enumerate(weight.chunk(halves)):
-                apart = singleton and halves == 2  # Gate and up rows are then two tensors, and otherwise one.
-                part = (shard, shards) if apart else (half * shards + shard, halves * shards)
-                name = expert_key + (("_w", "_v")[half] if apart else "")
-                place = (*offsets, (len(offsets) + axis, *part))
-                pieces.append(
-                    ShardedTensor.from_rank_offsets(
-                        name, piece, *place, replica_id=replica, prepend_axis_num=len(offsets)
-                    )
-                )
-        return pieces
+        """Runs the weight gradients' products that backward has put off, and tells DDP that they are there."""
+        if not self._after_delayed:
+            return
+        while self._delayed:
+            self._delayed.pop(0)()
+        for parameter in self.parameters():
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = mark_accumulated(parameter)
+        for hook in self._after_delayed:
+            hook()
 
 
-def _joined(shape: torch.Size, pieces: list[Tensor]) -> Tensor:
-    first, size = pieces[0], pieces[0].nbytes
-    # A load writes into the views that `_shards` gave. They need no copy, which would double the experts' memory.
-    one_storage = len({piece.untyped_storage().data_ptr() for piece in pieces}) == 1
-    in_order = all(p.is_contiguous() and p.data_ptr() == first.data_ptr() + i * size for i, p in enumerate(pieces))
-    if one_storage and in_order:
-        return first.detach().as_strided((shape.numel(),), (1,)).view(shape)
-    return torch.cat([piece.detach() for piece in pieces]).view(shape)
+class PluginSequentialMLP(PluginExperts, SequentialMLP):
+    def _linears(self) -> list[nn.Module]:
+        return [linear for expert in self.local_experts for linear in (expert.linear_fc1, expert.linear_fc2)]
+
+    def _matrices(self, name: str) -> list[Tensor]:
+        return [getattr(expert, name).weight for expert in self.local_experts]
+
+
+class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
+    def _linears(self) -> list[nn.Module]:
+        return [self.linear_fc1, self.linear_fc2]
+
+    def _matrices(self, name: str) -> list[Tensor]:
+        linear = getattr(self, name)
+        return [getattr(linear, f"weight{index}") for index in range(self.num_local_experts)]
+
+
+def class_of(builder: Any) -> Any:
+    """An experts builder is a class, a spec of one or a partial of one, depending on Megatron's version."""
+    return getattr(builder, "module", getattr(builder, "func", builder))
+
+
+def with_our_kernels(builder: Any, options: MoEConfig) -> ModuleSpec:
+    """A builder of the same parameters as `builder` makes."""
+    if (ours := {SequentialMLP: PluginSequentialMLP, TEGroupedMLP: PluginGroupedMLP}.get(class_of(builder))) is None:
+        name = getattr(class_of(builder), "__name__", builder)
+        warn_once(f"Our experts take the place of the spec's {name}, with SequentialMLP's parameters.")
+        linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+        return ModuleSpec(PluginSequentialMLP, {"options": options}, linears)
+    if isinstance(builder, functools.partial):
+        return ModuleSpec(ours, builder.keywords | {"options": options})
+    return ModuleSpec(ours, builder.params | {"options": options}, builder.submodules)
 
 
 def work_of(rows: Tensor, layout: Tensor | Work, weights: Tensor) -> Work:
@@ -176,12 +158,18 @@ def _already_sorted(rows: Tensor, counts: Tensor) -> SlotOrder:
     return SlotOrder(order, order.masked_fill(order >= offsets[-1], -1)[:, None], offsets)
 
 
-def _stack_stock_weights(experts: StackedExperts, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Accept the plain state dict of stock's sequential or grouped experts too."""
-    for key in [key for key in state if re.fullmatch(re.escape(prefix) + r".*\._extra_state\d*", key)]:
+def accept_other_names(experts: SequentialMLP | TEGroupedMLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook that loads a plain state dict of Megatron's other experts class, or of release 0.1's stacked experts."""
+    own, other = (_SEQUENTIAL, _GROUPED) if isinstance(experts, SequentialMLP) else (_GROUPED, _SEQUENTIAL)
+    if f"{prefix}w1" not in state and prefix + other.format(index=0, number=1) not in state:
+        return
+    for number in (1, 2):
+        for index, matrix in enumerate(state.pop(f"{prefix}w{number}", ())):
+            state[prefix + own.format(index=index, number=number)] = matrix
+        for index in range(experts.num_local_experts):
+            if (key := prefix + other.format(index=index, number=number)) in state:
+                state[prefix + own.format(index=index, number=number)] = state.pop(key)
+    # Extra states hold FP8 scales, which do not carry over between the classes.
+    for key in [key for key in state if key.startswith(prefix) and "_extra_state" in key]:
         del state[key]
-    for name, linear in (("w1", "linear_fc1"), ("w2", "linear_fc2")):
-        for pattern in (f"local_experts.{{}}.{linear}.weight", f"{linear}.weight{{}}"):
-            keys = [prefix + pattern.format(index) for index in range(len(experts.w1))]
-            if all(key in state for key in keys):
-                state[prefix + name] = torch.stack([state.pop(key) for key in keys])
+    state |= {key: value for key, value in experts.state_dict(prefix=prefix).items() if "_extra_state" in key}

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -20,7 +20,7 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
-from moe_plugin.megatron.modules.experts import StackedExperts
+from moe_plugin.megatron.modules.experts import accept_other_names, class_of, with_our_kernels
 from moe_plugin.megatron.modules.registered import RegisteredExperts
 from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.megatron.modules.tokens import PackingRelay
@@ -61,8 +61,8 @@ class PluginMoELayer(MoELayer):
             # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
             for parameter in self.experts.parameters():
                 vars(parameter)["allreduce"] = False
-        if isinstance(self.experts, TEGroupedMLP):
-            self.register_load_state_dict_pre_hook(_unstack_our_weights)
+        if isinstance(self.experts, SequentialMLP | TEGroupedMLP):
+            self.experts.register_load_state_dict_pre_hook(accept_other_names)
         self.scales, self.check_checkpoints = options.scales, check_checkpoints
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
@@ -92,31 +92,18 @@ class PluginMoELayer(MoELayer):
         return self.scales.scaled_shared(super().shared_experts_compute(hidden_states))
 
 
-def _unstack_our_weights(layer: PluginMoELayer, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets Transformer Engine's experts, which `auto` may now keep, load a plain state dict of our stacked ones."""
-    if f"{prefix}experts.w1" not in state:
-        return
-    for name, linear in (("w1", "linear_fc1"), ("w2", "linear_fc2")):
-        for index, matrix in enumerate(state.pop(f"{prefix}experts.{name}")):
-            state[f"{prefix}experts.{linear}.weight{index}"] = matrix
-    for key, value in layer.experts.state_dict(prefix=f"{prefix}experts.").items():
-        if "_extra_state" in key:
-            state.setdefault(key, value)
-
-
 def _is_engines(experts: Any) -> bool:
-    """`experts` is a class, a spec of one or a partial of one, depending on Megatron's version."""
-    module = getattr(experts, "module", getattr(experts, "func", experts))
+    module = class_of(experts)
     return isinstance(module, type) and issubclass(module, TEGroupedMLP)
 
 
 def _experts(options: MoEConfig, submodules: MoESubmodules) -> Any:
     if options.experts == "megatron":
         return submodules.experts
+    if options.registered_experts:
+        return ModuleSpec(RegisteredExperts, params={"options": options})
     if options.experts != "transformer_engine":
-        return ModuleSpec(
-            RegisteredExperts if options.registered_experts else StackedExperts, params={"options": options}
-        )
+        return with_our_kernels(submodules.experts, options)
     if importlib.util.find_spec("transformer_engine") is None:
         raise ConfigError(
             "experts=transformer_engine needs that package; install the transformer-engine extra, or set experts=auto."

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
 from moe_plugin.experts import build_experts, reset_experts
-from moe_plugin.megatron.modules.experts import Offsets, work_of
+from moe_plugin.megatron.compat.versions import option, trainer_args
+from moe_plugin.megatron.modules.experts import work_of
 from moe_plugin.megatron.modules.router import parameter_device
+
+Offsets = tuple[tuple[int, int, int], ...]  # Megatron's (axis, this rank's part, parts)
 
 
 class RegisteredExperts(nn.Module):
@@ -33,6 +36,11 @@ class RegisteredExperts(nn.Module):
             "experts",
             pg_collection.expt_tp.size() == 1,
             "is a registered module, whose width cannot be cut; set the expert-tensor parallel size to 1.",
+        )
+        options.require(
+            "experts",
+            option(trainer_args(), "optimizer") in (None, "adam", "lion", "sgd"),
+            "is a registered module, whose stacked weights a matrix optimizer such as Muon would skip; use Adam.",
         )
         self.expert_group, self.replica_group = pg_collection.ep, pg_collection.expt_dp
         first_expert = self.expert_group.rank() * count

@@ -14,10 +14,10 @@ from torch import Tensor
 from moe_plugin import Capacity, MoEConfig, Step
 from moe_plugin.backend import choose_kernels, shape_of, summary
 from moe_plugin.config.options import Activation, KernelChoice
-from moe_plugin.experts import Experts
 from moe_plugin.megatron import config_from_megatron, install
 from moe_plugin.megatron.adoption.experts import tuning_shape
 from moe_plugin.megatron.adoption.translate import megatron_activation
+from moe_plugin.megatron.modules.experts import PluginExperts
 from moe_plugin_recipes.bench.contender import Contender, Missing, Outputs
 from moe_plugin_recipes.bench.plan import (
     BALANCE_COEFF,
@@ -64,7 +64,7 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings, capacity: C
     layer = spec(config=config).to(problem.x.device)
     if ours or case.dispatcher:
         variant = experts_of(layer, case.workload.main_grad) + ", fused permute" * (engine and not ours)
-        if case.kernels and not isinstance(layer.experts, Experts):
+        if case.kernels and not isinstance(layer.experts, PluginExperts):
             raise RuntimeError(f"the layer took {variant}, and not the kernels that were named")
     else:
         variant = "Transformer Engine, fused" if engine else "local experts"
@@ -89,10 +89,10 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings, capacity: C
 def experts_of(layer: Any, main_grad: bool) -> str:
     """In words, what computes the routed experts of one of our layers. Under `auto` that may be Megatron's module."""
     experts = layer.experts
-    if not isinstance(experts, Experts):
+    if not isinstance(experts, PluginExperts):
         return f"Megatron's {type(experts).__name__}"
-    w2 = experts.w2
-    shape = shape_of(experts.options, len(w2), w2.shape[-1], w2.dtype, main_grad=main_grad)
+    w2 = experts.w2[0]
+    shape = shape_of(experts.options, len(experts.w2), w2.shape[-1], w2.dtype, "separate", main_grad)
     return f"{summary(choose_kernels(experts.options, shape, w2.device)[0])} experts"
 
 
@@ -140,9 +140,7 @@ def layer_parameters(layer: Any) -> dict[str, list[Tensor]]:
     parameters, experts = {"router": [layer.router.weight]}, layer.experts
     for number in (1, 2):
         linear = f"linear_fc{number}"
-        if hasattr(experts, "w1"):
-            parts = [getattr(experts, f"w{number}")]
-        elif hasattr(experts, "local_experts"):
+        if hasattr(experts, "local_experts"):
             parts = [getattr(expert, linear).weight for expert in experts.local_experts]
         else:
             parts = [experts.get_parameter(f"{linear}.weight{index}") for index in range(layer.num_local_experts)]

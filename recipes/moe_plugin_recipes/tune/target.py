@@ -60,7 +60,9 @@ def of_shapes(arguments: argparse.Namespace, gpu: bool) -> list[Target]:
 def of_recipe(recipe: Recipe) -> Target:
     parallel, dtype = recipe.parallel, DTYPES[recipe.train.precision]
     ranks = parallel.ranks_per_node * parallel.node_count
-    return _of_rank(recipe.moe, recipe.tokens_per_rank, dtype, "stack", parallel.expert, parallel.expert_tensor, ranks)
+    return _of_rank(
+        recipe.moe, recipe.tokens_per_rank, dtype, "separate", parallel.expert, parallel.expert_tensor, ranks
+    )
 
 
 def of_job(flags: list[str]) -> Target:
@@ -86,7 +88,7 @@ def of_job(flags: list[str]) -> Target:
     assert options is not None
     tokens = options.capacity.max_tokens or args.micro_batch_size * args.seq_length
     split = config.expert_model_parallel_size, config.expert_tensor_parallel_size
-    return _of_rank(options, tokens, config.params_dtype, "stack", *split, args.world_size)
+    return _of_rank(options, tokens, config.params_dtype, "separate", *split, args.world_size)
 
 
 def _of_rank(
