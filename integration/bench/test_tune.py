@@ -46,7 +46,7 @@ def test_a_recipe_is_tuned_for_one_ranks_share_and_bad_candidates_cost_only_them
         ("w1_grad", "grouped_mm"): "wrong: off by inf (limit 2e-05)",
     }
     assert all(0 < row["error"] < 2e-5 and row["rows"] == 4 * 16 * 2 * 2 for row in rows.values() if row["ms"])
-    shape = Shape(48, 20, 6, "swiglu", "float32", "stack", main_grad=True)
+    shape = Shape(48, 20, 6, "swiglu", "float32", "separate", main_grad=True)
     entry = table.lookup(shape, DEVICE)
     assert entry.layer_ms == {"ours": rows["layer", "winners"]["ms"], "megatron": rows["layer", "megatron"]["ms"]}
     for product in PRODUCTS:
@@ -70,7 +70,7 @@ def test_a_candidate_that_hangs_while_it_compiles_is_not_run_again(monkeypatch):
 @pytest.mark.parametrize(
     "words",
     [
-        "--shape 32,16,16,6,2 --tokens 64 --activation geglu --dtype bf16 --main-grad both --layout separate",
+        "--shape 32,16,16,6,2 --tokens 64 --activation geglu --dtype bf16 --main-grad both --layout stack",
         "--shape 32,16,0,6,2 --tokens 64 --activation squared_relu --dtype fp16",
         "olmo-tiny moe.activation=gelu moe.top_k=1 moe.normalize=false moe.num_experts=2 parallel.expert=2",
         "olmo-tiny model.hidden_size=8 moe.num_experts=16 moe.expert_width=7 moe.activation=relu",

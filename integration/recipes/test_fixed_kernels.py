@@ -18,7 +18,7 @@ from moe_plugin_kernels import table
 from moe_plugin_kernels.candidates import PRODUCTS, Shape
 from moe_plugin_recipes.cli import main
 
-SHAPE = Shape(32, 24, 4, "swiglu", "float32", "stack", main_grad=True)
+SHAPE = Shape(32, 24, 4, "swiglu", "float32", "separate", main_grad=True)
 TUNED = dict(zip(PRODUCTS, ["grouped_mm", "torch"] * 3, strict=True))
 RETUNED = dict.fromkeys(PRODUCTS, "grouped_mm")
 

@@ -42,7 +42,7 @@ def add_tune(commands: Any) -> None:
     option("--tokens", type=at_least(1), help="(default: 16384 on a GPU, 512 on a CPU)")
     option("--dtype", choices=("bf16", "fp16", "fp32"), help="(default: bf16 on a GPU, fp32 on a CPU)")
     option("--activation", choices=typing.get_args(Activation), help="(default: swiglu)")
-    option("--layout", choices=("stack", "separate"), help="one tensor for all experts, or one each (default: stack)")
+    option("--layout", choices=("stack", "separate"), help="one tensor, or one an expert as in Megatron (the default)")
     option("--main-grad", choices=("on", "off", "both"), help="fp32 accumulation, as in Megatron (default: on)")
     parser.set_defaults(run=_tune)
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import sys
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
@@ -42,27 +41,21 @@ class Target:
 
 
 def of_shapes(arguments: argparse.Namespace, gpu: bool) -> list[Target]:
-    dtype = str(DTYPES[arguments.dtype or ("bf16" if gpu else "fp32")]).removeprefix("torch.")
-    tokens = arguments.tokens or (TARGET_TOKENS if gpu else 512)
-    activation, layout = arguments.activation or "swiglu", arguments.layout or "stack"
-    return [
-        Target(
-            Shape(shape.hidden_size, shape.expert_width, shape.num_experts, activation, dtype, layout, main_grad),
-            tokens * shape.top_k,
-            shape.top_k,
-            shape.shared_width,
-        )
-        for shape in arguments.shape
-        for main_grad in {"on": [True], "off": [False], "both": [True, False]}[arguments.main_grad or "on"]
-    ]
+    dtype = DTYPES[arguments.dtype or ("bf16" if gpu else "fp32")]
+    tokens, targets = arguments.tokens or (TARGET_TOKENS if gpu else 512), []
+    for sizes in arguments.shape:
+        count, width = sizes.num_experts, sizes.expert_width
+        options = MoEConfig(sizes.hidden_size, width, count, sizes.top_k, activation=arguments.activation or "swiglu")
+        for main_grad in {"on": [True], "off": [False], "both": [True, False]}[arguments.main_grad or "on"]:
+            shape = shape_of(options, count, width, dtype, arguments.layout or "separate", main_grad)
+            targets.append(Target(shape, tokens * sizes.top_k, sizes.top_k, sizes.shared_width))
+    return targets
 
 
 def of_recipe(recipe: Recipe) -> Target:
     parallel, dtype = recipe.parallel, DTYPES[recipe.train.precision]
     ranks = parallel.ranks_per_node * parallel.node_count
-    return _of_rank(
-        recipe.moe, recipe.tokens_per_rank, dtype, "separate", parallel.expert, parallel.expert_tensor, ranks
-    )
+    return _of_rank(recipe.moe, recipe.tokens_per_rank, dtype, parallel.expert, parallel.expert_tensor, ranks)
 
 
 def of_job(flags: list[str]) -> Target:
@@ -88,14 +81,13 @@ def of_job(flags: list[str]) -> Target:
     assert options is not None
     tokens = options.capacity.max_tokens or args.micro_batch_size * args.seq_length
     split = config.expert_model_parallel_size, config.expert_tensor_parallel_size
-    return _of_rank(options, tokens, config.params_dtype, "separate", *split, args.world_size)
+    return _of_rank(options, tokens, config.params_dtype, *split, args.world_size)
 
 
 def _of_rank(
     options: MoEConfig,
     tokens: int,
     dtype: torch.dtype,
-    layout: Literal["stack", "separate"],
     expert_ranks: int,
     width_ranks: int,
     ranks: int,
@@ -103,6 +95,6 @@ def _of_rank(
     if options.experts in ("megatron", "transformer_engine"):
         raise ConfigError(f"experts={options.experts} runs none of our kernels, so nothing can be tuned; use auto.")
     count, width = options.num_experts // expert_ranks, options.expert_width // width_ranks
-    shape = shape_of(options, count, width, dtype, layout, main_grad=True)
+    shape = shape_of(options, count, width, dtype, "separate", main_grad=True)
     rows = tokens * options.top_k * width_ranks  # Ranks that share the experts' width each see all their rows.
     return Target(shape, rows, options.top_k, options.shared_width, ranks > 1, options.triton)

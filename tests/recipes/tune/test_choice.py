@@ -7,8 +7,9 @@ from moe_plugin_kernels.candidates import PRODUCTS, Shape
 from moe_plugin_recipes.bench.plan import Job
 from moe_plugin_recipes.bench.workers import Workers
 from moe_plugin_recipes.cli import main
+from moe_plugin_recipes.plan.job import load_job
 from moe_plugin_recipes.tune import layers, products, report
-from moe_plugin_recipes.tune.target import Target
+from moe_plugin_recipes.tune.target import Target, of_recipe
 from moe_plugin_recipes.tune.tuner import tune
 
 TIMES = {
@@ -99,3 +100,8 @@ def test_a_cache_that_cannot_be_written_is_refused_before_any_work(tmp_path, cap
     (tmp_path / "moe-plugin").write_text("a file")
     monkeypatch.delattr(Workers, "run")
     assert main(["tune", "olmo-tiny"]) == 2 and "Set XDG_CACHE_HOME" in capsys.readouterr().err
+
+
+def test_a_lone_expert_is_tuned_under_the_key_that_its_layer_reads():
+    recipe = load_job("olmo-tiny", ["parallel.expert=8"]).recipe
+    assert of_recipe(recipe).shape == Shape(96, 96, 1, "swiglu", "float32", "stack", main_grad=True)
