@@ -10,7 +10,7 @@ from integration.launch.jobs import MODEL, Callback, fresh_trainer, launch, read
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
-from moe_plugin_recipes.convert.megatron_job import Arguments, job_recipe
+from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe
 from tests.recipes.convert.models import convert, load
 
 TOKENS = torch.randint(64, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -30,6 +30,10 @@ JOBS = {
     "changed": (
         "moe_plugin",
         f"{SIGMOID} --use-rope-scaling --rotary-percent 0.5 --plugin moe.merge=olmo moe.group_score_k=3",
+    ),
+    "situ": (
+        "moe_plugin",
+        "--no-bias-swiglu-fusion --activation-func-tanh-clamp-scale 0.5 --activation-func-tanh-clamp-scale-linear 0.8",
     ),
     "watched": (
         "qwen2_moe",
@@ -108,7 +112,7 @@ def test_the_first_releases_record_is_completed_from_the_flags(jobs):
         {"position_embedding_type": "learned_absolute"},
         {"rotary_interleaved": True},
         {"moe_layer_freq": [1, 0]},
-        {"activation_func_clamp_value": 7.0},
+        {"softmax_scale": 0.5},
         {"layernorm_zero_centered_gamma": True},
     ],
     ids=lambda change: next(iter(change)),

@@ -20,6 +20,7 @@ from moe_plugin_recipes.convert import add_convert
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.doctor import add_doctor
 from moe_plugin_recipes.evaluation import add_eval
+from moe_plugin_recipes.export import add_export
 from moe_plugin_recipes.launch import add_launch
 from moe_plugin_recipes.loading import load_recipe, shipped_recipes
 from moe_plugin_recipes.plan import add_plan
@@ -73,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add_eval(commands)
     add_launch(commands)
     add_doctor(commands)
-    add_convert(commands)
+    add_export(add_convert(commands))
     add_bench(commands)
     add_tune(commands)
     add_report(commands)

@@ -20,7 +20,8 @@ from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
 from moe_plugin.megatron.compat.versions import option, trainer_args
 
 KEY, VERSION = "moe_plugin", 1
-SELECTION = ("top_k", "num_groups", "group_top_k", "group_score_k", "activation")
+SELECTION: tuple[str, ...] = ("top_k", "num_groups", "group_top_k", "group_score_k", "activation")
+SELECTION += ("activation_clamp", "activation_offset", "activation_cap", "activation_up_cap")
 _MODEL_SPACE = (None, "fully_reshardable", "fully_sharded_model_space")
 _live: dict["Conventions", dict[str, Any]] = {}  # Known by identity, which a record that was read back lacks.
 

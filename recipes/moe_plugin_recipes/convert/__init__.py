@@ -1,4 +1,4 @@
-"""`moe-plugin convert`: Hugging Face models in and out."""
+"""`moe-plugin convert`: imports of Hugging Face models, and the names and formats that `export` shares."""
 
 from moe_plugin_recipes.convert.arguments import add_convert
 

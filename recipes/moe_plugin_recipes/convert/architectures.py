@@ -10,7 +10,9 @@ from moe_plugin import ConfigError
 from moe_plugin_recipes.recipe import Recipe
 
 HIDDEN_ACTS = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
-UNGATED_ACTS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "squared_relu": "relu2"}
+# These only our own class has. It bounds SiTU's linear factor itself.
+OWN_ACTS = {"quick_geglu": "quick_gelu", "situ_glu": "silu", "squared_relu": "relu2"}
+OWN_ACTS |= {name: name for name in HIDDEN_ACTS.values()}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ class Architecture:
             "model.qkv_bias": model.qkv_bias and self.qkv_bias is False,
             "model.rope_fraction": model.rope_fraction < 1 and not self.partial_rope,
             "model.post_norm": model.post_norm != self.post_norm,
-            "moe.activation": moe.activation_text not in HIDDEN_ACTS,
+            "moe.activation": moe.activation not in HIDDEN_ACTS,
+            "moe.activation_clamp": moe.activation_clamp,
+            "moe.activation_offset": moe.activation_offset,
         }
         if self.router and not dense:
             groups = moe.group_top_k < moe.num_groups
@@ -85,12 +89,12 @@ class _OwnClass(Architecture):
     """The class in modeling_moe_plugin.py, which an export carries along."""
 
     def obstacles(self, recipe: Recipe, biased: bool) -> Iterator[str]:
-        if recipe.moe.score not in ("softmax", "topk_softmax", "sigmoid"):
+        if recipe.moe.score not in ("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus"):
             yield f"moe.score={recipe.moe.score}"
         if recipe.moe.registered_experts:
             yield f"moe.experts={recipe.moe.experts}"
-        if recipe.moe.activation_text not in HIDDEN_ACTS | UNGATED_ACTS:
-            yield f"moe.activation={recipe.moe.activation_text}"
+        if recipe.moe.activation not in HIDDEN_ACTS | OWN_ACTS:
+            yield f"moe.activation={recipe.moe.activation}"
 
 
 OWN_CLASS = _OwnClass("moe_plugin", "MoePluginForCausalLM", router=None)
@@ -162,8 +166,8 @@ def architecture_for(recipe: Recipe, name: str | None, biased: bool = False) -> 
     """The named architecture, or else the first, that computes what `recipe`'s model does."""
     obstacles = {other: ", ".join(each.obstacles(recipe, biased)) for other, each in ARCHITECTURES.items()}
     fitting = [other for other in obstacles if not obstacles[other]]
-    if not fitting:
-        raise ConfigError(f"This model cannot be exported: no architecture has {obstacles[OWN_CLASS.name]}.")
+    if unknown := obstacles[OWN_CLASS.name]:
+        raise ConfigError(f"This model cannot be exported: {unknown} is your own code, which no architecture has.")
     if name is not None and obstacles[name]:
         raise ConfigError(f"{name} cannot represent {obstacles[name]}; use --architecture {fitting[0]}.")
     return ARCHITECTURES[name or fitting[0]]

@@ -139,6 +139,8 @@ def test_a_broken_config(tmp_path):
         ("model.qk_norm=true", "qwen3_moe", "qwen3_moe cannot represent moe.shared_width=48"),
         ("model.sliding_window=8", "qwen2_moe", "model.sliding_window=8"),
         ("model.rope_fraction=0.5", "qwen2_moe", "model.rope_fraction=0.5"),
+        ("moe.activation_clamp=7", "qwen2_moe", "moe.activation_clamp=7.0; use --architecture moe_plugin"),
+        ("moe.score=sqrtsoftplus", "glm4_moe", "moe.score=sqrtsoftplus; use --architecture moe_plugin"),
         ("model.post_norm=true", "qwen2_moe", "model.post_norm=true"),
         ("moe.shared_width=0 model.qk_norm=across_heads model.head_dim=8", "olmoe", "model.head_dim"),
         ("moe.shared_width=0 moe.normalize=false", "mixtral", "moe.normalize=false; use --architecture qwen2_moe"),

@@ -14,12 +14,12 @@ from torch import Tensor
 from moe_plugin import ConfigError
 from moe_plugin_recipes.attention import LatentAttention
 from moe_plugin_recipes.convert.architectures import OWN_CLASS, Architecture, architecture_for
-from moe_plugin_recipes.convert.export_config import OWN_MODULE, config_of
 from moe_plugin_recipes.convert.files import new_folder, read_json, write_json
 from moe_plugin_recipes.convert.shards import stored_name, write_shards
-from moe_plugin_recipes.convert.sources import Source, open_source
 from moe_plugin_recipes.convert.tokenizer import write_tokenizer
 from moe_plugin_recipes.convert.weights import DTYPES, EMBEDDING, SELECTION_BIAS, Weight, blocks, has_bias, main_dtype
+from moe_plugin_recipes.export.config_json import OWN_MODULE, config_of
+from moe_plugin_recipes.export.sources import Source, open_source
 from moe_plugin_recipes.recipe import Recipe
 
 _log = logging.getLogger(__name__)

@@ -29,11 +29,22 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(config.hidden_size, width, bias=False) if config.gated_mlp else None
         self.up_proj = nn.Linear(config.hidden_size, width, bias=False)
         self.down_proj = nn.Linear(width, config.hidden_size, bias=False)
-        self.act_fn = ACT2FN[config.hidden_act]
+        self.config, self.act_fn = config, ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        up = self.up_proj(x)
-        return self.down_proj(self.act_fn(up) if self.gate_proj is None else self.act_fn(self.gate_proj(x)) * up)
+        config, up = self.config, self.up_proj(x)
+        if self.gate_proj is None:
+            return self.down_proj(self.act_fn(soft_cap(up, config.activation_cap)))
+        gate = self.gate_proj(x)
+        if limit := config.activation_clamp:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        # With a cap this is SiTU: a SiLU whose linear factor is bounded.
+        gate = soft_cap(gate, config.activation_cap) * gate.sigmoid() if config.activation_cap else self.act_fn(gate)
+        return self.down_proj(gate * (soft_cap(up, config.activation_up_cap) + config.activation_offset))
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
 
 
 class Router(nn.Module):
@@ -50,7 +61,12 @@ class Router(nn.Module):
         config = self.config
         with torch.autocast(x.device.type, enabled=False):
             logits = x.float() @ self.weight.float().T
-        log_scores = nn.functional.logsigmoid(logits) if config.scoring_func == "sigmoid" else logits.log_softmax(1)
+        if config.scoring_func == "sigmoid":
+            log_scores = nn.functional.logsigmoid(logits)
+        elif config.scoring_func == "sqrtsoftplus":  # Far below zero, the softplus is eᶻ, and would underflow.
+            log_scores = torch.where(logits < -40, logits, nn.functional.softplus(logits.clamp(min=-40)).log()) / 2
+        else:
+            log_scores = logits.log_softmax(1)
         # The bias decides which experts are chosen, and has no part in their weights.
         merit = (logits if config.scoring_func == "topk_softmax" else log_scores.exp()) + self.e_score_correction_bias
         if config.topk_group < config.n_group:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moe_plugin_recipes.attention import LATENT_WIDTHS
-from moe_plugin_recipes.convert.architectures import HIDDEN_ACTS, OWN_CLASS, UNGATED_ACTS, Architecture, group_score_k
+from moe_plugin_recipes.convert.architectures import HIDDEN_ACTS, OWN_ACTS, OWN_CLASS, Architecture, group_score_k
 from moe_plugin_recipes.convert.config_json import MODEL_FIELDS
 from moe_plugin_recipes.convert.rotary import scaling_fields
 from moe_plugin_recipes.recipe import Recipe
@@ -21,7 +21,7 @@ def config_of(recipe: Recipe, architecture: Architecture, dtype: str) -> dict[st
         **_attention(recipe, architecture),
         "rms_norm_eps": model.norm_eps,
         "tie_word_embeddings": model.tie_embeddings,
-        "hidden_act": (HIDDEN_ACTS | UNGATED_ACTS)[recipe.moe.activation],
+        "hidden_act": (HIDDEN_ACTS | OWN_ACTS)[recipe.moe.activation],
         "intermediate_size": recipe.dense_width,
         "dtype": dtype,
         "torch_dtype": dtype,
@@ -103,6 +103,10 @@ def _own_class(recipe: Recipe) -> dict[str, Any]:
         "qk_norm_across_heads": model.qk_norm == "across_heads",
         "post_norm": model.post_norm,
         "gated_mlp": moe.gated,
+        "activation_clamp": moe.activation_clamp,
+        "activation_offset": moe.activation_offset,
+        "activation_cap": moe.activation_cap,
+        "activation_up_cap": moe.activation_up_cap,
         "group_score_k": group_score_k(recipe),
         "shared_expert_intermediate_size": moe.shared_width,
         "shared_expert_gate": moe.shared_gate,

@@ -8,8 +8,8 @@ from moe_plugin import ConfigError
 from moe_plugin.lightning.checkpoint import is_ours, read_trainer_state, require_intact
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.convert.imported import TOKENIZER, imported_settings, is_import, open_import, require_settings
-from moe_plugin_recipes.convert.megatron_job import Arguments, job_recipe, job_tokenizer, newest_checkpoint, with_record
 from moe_plugin_recipes.convert.weights import EMBEDDING, SELECTION_BIAS, Tensors, blocks, require_shapes
+from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe, job_tokenizer, newest_checkpoint, with_record
 from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
 from moe_plugin_recipes.training.folder import RunFolder

@@ -8,8 +8,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from moe_plugin import ConfigError
-from moe_plugin.megatron.adoption.translate import selection_of
+from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.megatron.adoption.translate import activation_of, megatron_activation, selection_of
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin_recipes.loading import apply_override, build_recipe
 from moe_plugin_recipes.recipe import Recipe
@@ -17,24 +17,16 @@ from moe_plugin_recipes.recipe import Recipe
 _log = logging.getLogger(__name__)
 
 _TRACKER = "latest_checkpointed_iteration.txt"
-# Arguments that change what the weights compute, each with the value at which it does not. Most others add tensors,
-# and are found by those.
-_NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(
-        (
-            *("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "add_bias_linear"),
-            *("activation_func_tanh_clamp_scale_linear", "apply_residual_connection_post_layernorm"),
-            *("apply_layernorm_1p", "attention_output_gate", "attn_logit_softcapping", "enable_mhc_connections"),
-            *("experimental_attention_variant", "glu_linear_offset", "heterogeneous_layers_config_path"),
-            *("hybrid_layer_pattern", "hybrid_override_pattern", "layernorm_zero_centered_gamma"),
-            *("moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers", "moe_router_force_biased"),
-            *("moe_router_force_load_balancing", "moe_shortcut_connection", "no_rope_freq", "qk_l2_norm"),
-            *("quick_geglu", "rotary_interleaved", "softmax_scale", "use_mup", "window_attn_skip_freq"),
-        )
-    ),
-    "normalization": "RMSNorm",
-    "softmax_type": "vanilla",
-}
+# Arguments that change what the weights compute. Most others that do so add tensors, and are found by those.
+_MUST_BE_OFF = (
+    *("add_bias_linear", "apply_layernorm_1p", "apply_residual_connection_post_layernorm", "attention_output_gate"),
+    *("attn_logit_softcapping", "enable_mhc_connections", "experimental_attention_variant"),
+    *("heterogeneous_layers_config_path", "hybrid_layer_pattern", "hybrid_override_pattern"),
+    *("layernorm_zero_centered_gamma", "moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers"),
+    *("moe_router_force_biased", "moe_router_force_load_balancing", "moe_shortcut_connection", "no_rope_freq"),
+    *("qk_l2_norm", "rotary_interleaved", "softmax_scale", "use_mup", "window_attn_skip_freq"),
+)
+_NEUTRAL = dict.fromkeys(_MUST_BE_OFF) | {"normalization": "RMSNorm", "softmax_type": "vanilla"}
 
 
 class Arguments(SimpleNamespace):
@@ -66,6 +58,9 @@ def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recip
                 raise _refusal(args, name)
         values = {"run_dir": str(folder), "model": _model(args), "moe": _moe(args)}
         recipe = with_record(build_recipe(values), metadata)
+        by_flags = dataclasses.replace(recipe.moe, **_activation(args)).activation_text
+        if by_flags != recipe.moe.activation_text and (recipe.model.dense_layers or recipe.moe.shared_width):
+            raise ConfigError(f"its routed experts have {recipe.moe.activation_text} and its other MLPs {by_flags}.")
     except ConfigError as error:
         raise ConfigError(f"{str(folder)!r} cannot be exported: {error}") from None
     if args.spec and not getattr(conventions.recorded(metadata), "selection", None):
@@ -175,19 +170,26 @@ def _yarn(args: Arguments, original_positions: int | None) -> dict[str, Any]:
     }
 
 
+def _activation(args: Arguments) -> dict[str, Any]:
+    """The flags become a config's fields as in Megatron's trainer."""
+    name = next((name for name in ("swiglu", "squared_relu", "quick_geglu") if getattr(args, name)), "gelu")
+    config = vars(args) | megatron_activation(MoEConfig(1, 1, 2, 2, activation=name))  # type: ignore[arg-type]
+    config["bias_activation_fusion"] = args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion
+    if (settings := activation_of(Arguments(**config))) is None:
+        raise ConfigError(f"what the job's {name} computes depends on Megatron's fused kernels.")
+    return settings
+
+
 def _moe(args: Arguments) -> dict[str, Any]:
-    activation = "swiglu" if args.swiglu else "squared_relu" if args.squared_relu else "gelu"
-    if activation == "gelu" and args.use_te_activation_func:
-        raise _refusal(args, "use_te_activation_func")
     if not args.num_experts:
-        return {"num_experts": 2, "top_k": 2, "expert_width": args.ffn_hidden_size, "activation": activation}
+        return {"num_experts": 2, "top_k": 2, "expert_width": args.ffn_hidden_size} | _activation(args)
     moe = selection_of(args) | {
         "num_experts": args.num_experts,
         "top_k": args.moe_router_topk,
         "expert_width": args.moe_ffn_hidden_size,
         "shared_width": args.moe_shared_expert_intermediate_size or 0,
         "shared_gate": bool(args.moe_shared_expert_intermediate_size and args.moe_shared_expert_gate),
-        "activation": activation,
+        **_activation(args),
         "merge": {"routed": args.moe_router_topk_scaling_factor or 1},
     }
     if isinstance(args.moe_aux_loss_coeff, float):
