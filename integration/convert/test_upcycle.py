@@ -1,5 +1,8 @@
 """From a dense model and a Parquet file to a model that generates, by the manual's commands."""
 
+import contextlib
+import io
+import json
 from pathlib import Path
 
 import huggingface_hub
@@ -10,7 +13,8 @@ import torch
 import transformers
 
 from integration.convert.logits import SHORT, TOKENS, train_and_probe
-from integration.recipes.runs import train
+from integration.ranks import run_ranks
+from integration.recipes.runs import train, train_here
 from moe_plugin.diagnostics import read_routing
 from tests.compare import relative_error
 from tests.recipes.convert.models import convert, load, save, tiny_model
@@ -24,6 +28,19 @@ def command(root, name, overrides):
         pyarrow.parquet.write_table(pyarrow.table({"text": [" ".join(text.split()) for text in paragraphs]}), corpus)
     paths = [f"data.path={corpus}", f"data.cache_dir={root / 'cache'}", f"run_dir={root / name}"]
     return ["train", str(root / "moe" / "recipe.yaml"), *paths, *SHORT.split(), *overrides.split()]
+
+
+def evaluations(root):
+    """The loss on the corpus of the import, and of the run."""
+    data = [f"data.validation_path={root / 'corpus.parquet'}", f"data.path={root / 'corpus.parquet'}"]
+    small = "model.sequence_length=64 train.global_batch=2 train.micro_batch=2 train.validation_batches=2"
+    options = [*data, f"data.cache_dir={root / 'cache'}", *small.split(), "train.precision=fp32", "--json"]
+    losses = []
+    for name in ("moe", "run"):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            train_here(["eval", str(root / name), *options, "parallel.accelerator=cpu"])
+        losses.append(json.loads(printed.getvalue())["loss"])
+    return losses
 
 
 @torch.no_grad()
@@ -59,6 +76,11 @@ def test_the_export_has_the_trained_logits(twin):
     assert largest_gap(after, load(root / "out")) < 1e-4 < 1 < largest_gap(after, load(root / "dense"))
 
 
+def test_training_lowers_the_loss_that_eval_gives(twin):
+    ((before, after),) = run_ranks(1, evaluations, twin[0])
+    assert after < before - 0.5
+
+
 def test_the_copies_part(twin):
     for layer in load(twin[0] / "out").model.layers:
         experts, router = layer.mlp.experts.gate_up_proj, layer.mlp.gate.weight
@@ -89,6 +111,8 @@ def test_smollm2(tmp_path):
     overrides = "train.precision=fp32 train.lr=1e-5 train.steps=4 train.global_batch=2 model.sequence_length=64"
     ((before, after, _),) = train_and_probe(1, [command(tmp_path, "run", overrides)])
     assert convert("export", tmp_path / "run", tmp_path / "out") == 0
+    (losses,) = run_ranks(1, evaluations, tmp_path)
+    assert losses[1] < losses[0] < 4
     model = load(tmp_path / "out")
     gaps = largest_gap(before, load(dense).float()), largest_gap(after, model)
     tokenizer, original = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "out", dense))
@@ -98,6 +122,6 @@ def test_smollm2(tmp_path):
     )
     assert torch.equal(prompt.input_ids, expected.input_ids)
     answer = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt.input_ids.shape[1] :]
-    print(f"Largest gaps in the logits, before and after training: {gaps}. Answer: {tokenizer.decode(answer)}")
+    print(f"Gaps in the logits: {gaps}. Losses: {losses}. Answer: {tokenizer.decode(answer)}")
     assert max(gaps) < 1e-4
     assert "Paris" in tokenizer.decode(answer) and answer[-1] == tokenizer.eos_token_id

@@ -112,7 +112,7 @@ def test_the_first_releases_record_is_completed_from_the_flags(jobs):
         {"position_embedding_type": "learned_absolute"},
         {"rotary_interleaved": True},
         {"moe_layer_freq": [1, 0]},
-        {"softmax_scale": 0.5},
+        {"qk_l2_norm": True},
         {"layernorm_zero_centered_gamma": True},
     ],
     ids=lambda change: next(iter(change)),

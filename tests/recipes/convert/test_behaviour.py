@@ -1,7 +1,9 @@
 """A conversion carries whatever makes the model behave as it did: templates, stop tokens and each weight's dtype."""
 
 import json
+import shutil
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -64,3 +66,20 @@ def test_fp32_weights_in_a_bf16_model(wide, source):
     torch.testing.assert_close(tensors(out := round_trip(source)), mixed, rtol=0, atol=0)
     assert load(out).dtype == torch.bfloat16
     assert load_recipe(str(source.parent / "in" / "recipe.yaml")).train.precision == "bf16"
+
+
+def test_a_tokenizer_by_its_hub_name_brings_its_templates(source, tmp_path, monkeypatch):
+    """The Hub's client is given a local folder, from which it fetches only what it is asked for."""
+    transformers.AutoTokenizer.from_pretrained(source, chat_template=TEMPLATES).save_pretrained(hub := tmp_path / "hub")
+    (snapshot := tmp_path / "snapshot").mkdir()
+
+    def fetch(_, revision, allow_patterns):
+        names = [str(file.relative_to(hub)) for file in hub.rglob("*")]
+        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (snapshot / name).parent.mkdir(exist_ok=True)
+            shutil.copy(hub / name, snapshot / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: shutil.copy(hub / name, snapshot))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
+    out = round_trip(source, outward=("--tokenizer", "some/name"))
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATES
