@@ -43,7 +43,7 @@ OWN_RUNS = {
     "model.latent_attention='{kv_lora_rank: 8, qk_nope_head_dim: 4, qk_rope_head_dim: 4, v_head_dim: 6, norm_eps: 1}' "
     "model.tie_embeddings=true": "moe_plugin",
     "model.dense_layers=2 model.qk_norm=true": "qwen3",
-    "moe.score=sqrtsoftplus moe.bias.rate=0.02 moe.activation=quick_geglu moe.activation_clamp=0.7 "
+    "moe.score=sqrtsoftplus moe.bias.controller=quantile moe.activation=quick_geglu moe.activation_clamp=0.7 "
     "moe.activation_offset=1": "moe_plugin",
 }
 # Each keeps its routing, its attention and its merge, at a size that a test can train.
