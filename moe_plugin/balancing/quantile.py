@@ -30,8 +30,8 @@ class Quantile(BiasController):
         distance = (values - first_out.where(first_out.isfinite(), last_in)).abs()
         # Taking the side from the real selection makes an even load the fixed point under a group limit too.
         needed = bias + distance.where(~is_selected, -distance)
-        low, width = _bins(bias)
-        bins = ((needed - low) / width).nan_to_num().clamp(0, BINS - 1).long()
+        low, span = _range(bias)
+        bins = ((needed - low) / span * BINS).nan_to_num().clamp(0, BINS - 1).long()
         bins += torch.arange(self.num_experts, device=bins.device) * BINS
         return count_slots(bins.where(experts[:, :1] >= 0, -1), self.num_experts * BINS).view(-1, BINS)
 
@@ -43,12 +43,12 @@ class Quantile(BiasController):
         reached = (running < target.ceil()).sum(1, keepdim=True).clamp(max=BINS - 1)
         inside = statistic.gather(1, reached)
         fraction = (target - (running.gather(1, reached) - inside)) / inside.clamp(min=1)
-        low, width = _bins(bias)
-        solved = low + width * (reached + fraction)[:, 0]
+        low, span = _range(bias)
+        solved = low + span * (reached + fraction)[:, 0] / BINS
         return (solved - solved.mean()).to(bias.dtype)
 
 
-def _bins(bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower edge and the width of the bins, which reach 1 beyond the bias on each side."""
+def _range(bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower edge and the span of the histogram, which reaches 1 beyond the bias on each side."""
     low, high = bias.aminmax()
-    return low - 1, (high - low + 2) / BINS
+    return low - 1, high - low + 2
