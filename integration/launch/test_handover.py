@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+from megatron.core.dist_checkpointing.core import CheckpointingException
 
 from integration.launch.jobs import largest_gap, ours, stock
 from integration.ranks import run_ranks
@@ -75,6 +76,19 @@ def test_stock_ours_stock_with_other_optimizers_and_formats(tmp_path, flags):
     assert moved.parts == PARTS["compute"] and [*moved.loss, *back.loss] == [3, 4, 5, 6]
     tolerance = 4 * 2**-7 if "--bf16" in flags else CURVE
     assert largest_gap(moved, straight) < tolerance and largest_gap(back, straight) < tolerance
+
+
+def with_a_new_bias(folder):
+    job = "--train-iters 2 --save-interval 1 --dist-ckpt-strictness raise_unexpected"
+    stock(f"{job} --save {folder} --exit-interval 1")
+    assert list(ours(f"{job} --load {folder} --plugin moe.bias.rate=0.01").loss) == [2]
+    with pytest.raises(CheckpointingException, match="q_layernorm") as refusal:
+        ours(f"{job} --load {folder} --qk-layernorm --plugin moe.bias.rate=0.01")
+    assert "expert_bias" not in str(refusal.value)
+
+
+def test_a_new_bias_is_the_only_key_that_a_strict_load_may_miss(tmp_path):
+    run_ranks(1, with_a_new_bias, tmp_path)
 
 
 def conventions(folder):

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from integration.lightning.small import Cases, fit, small_module, text
 from moe_plugin import ConfigError
+from moe_plugin.lightning import ExpertBiasUpdate
 from moe_plugin.lightning.checkpoint import model_shards
+from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.optimizer_state import METADATA, parts_of
 
 one, two = Cases(1), Cases(2)
@@ -62,6 +64,28 @@ def a_run_that_ends_without_an_update_fails():
 def a_scale_that_starts_too_high_is_no_failure():
     optimizer = fit(small_module({"lr": 0.01}, **FP16), 6 * BATCHES).strategy.optimizer
     assert 0 < optimizer.updates < 14
+
+
+def bias_of(module):
+    return module.state_dict()["chunks.0.decoder.layers.0.mlp.router.expert_bias"]
+
+
+@one
+def a_bias_that_a_callback_moves_is_recorded(folder):
+    fit(small_module(), BATCHES[:1], ExpertBiasUpdate(0.01)).save_checkpoint(folder)
+    assert dist_checkpointing.load_content_metadata(str(folder))["moe_plugin"]["biased"]
+
+
+@one
+def a_bias_that_the_first_release_did_not_record_still_resumes(folder):
+    released = {"version": 1, "score": "topk_softmax", "normalize": True, "routed_scale": 1, "shared_scale": 1}
+    record = {"moe_plugin": released | {"biased": False, "stacked_experts": True}}
+    fit(whole := small_module(), BATCHES, ExpertBiasUpdate(0.01))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(conventions, "metadata_of", lambda chunks: record)
+        fit(small_module(), BATCHES[:2], ExpertBiasUpdate(0.01)).save_checkpoint(folder)
+    fit(resumed := small_module(), BATCHES[2:], ExpertBiasUpdate(0.01), steps=4, ckpt_path=folder)
+    assert bias_of(whole).any() and torch.equal(bias_of(resumed), bias_of(whole))
 
 
 def calls_during(action):

@@ -101,6 +101,11 @@ def recorded(folder):
     for damage, message in [({"version": 2}, "upgrade moe-plugin"), ({"routed_scale": "two"}, "a finite number")]:
         with pytest.raises(ConfigError, match=message):
             load(olmo, **damage)
+    stacked = {"moe_plugin": metadata["moe_plugin"] | {"stacked_experts": True}}
+    with pytest.raises(ConfigError, match="dp_reshardable optimizer state is in the order of stacked experts"):
+        gpt(config, olmo)[0].sharded_state_dict(
+            metadata=stacked | group | {"distrib_optim_sharding_type": "dp_reshardable"}
+        )
     return dist_checkpointing.load_content_metadata(folder)
 
 

@@ -14,7 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from megatron.core import dist_checkpointing
 from megatron.core.datasets import utils as dataset_utils
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.transformer import TransformerConfig, transformer_block
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
@@ -29,6 +31,9 @@ class TrainerHooks(Protocol):
 
     def layer_parts(self, config: TransformerConfig, submodules: Any) -> Any:
         """The submodules with which to build one transformer layer."""
+
+    def during_setup(self) -> contextlib.AbstractContextManager[None]:
+        """Entered while the trainer builds the model and loads its checkpoint."""
 
     def after_setup(self, model: list[Any]) -> None:
         """The model has been built, and has loaded its checkpoint."""
@@ -68,7 +73,7 @@ def hooked_trainer(hooks: TrainerHooks) -> Iterator[None]:
         return exits
 
     def set_up_with_hooks(*args: Any, **kwargs: Any) -> Any:
-        with _replaced(TransformerLayer, "__init__", build_layer):
+        with _replaced(TransformerLayer, "__init__", build_layer), hooks.during_setup():
             result = set_up(*args, **kwargs)
         hooks.after_setup(result[0])
         return result
@@ -125,6 +130,25 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def keeping_if_unsaved(matches: Callable[[str], object]) -> contextlib.AbstractContextManager[None]:
+    """A load leaves the tensors whose key `matches` as they are if the checkpoint lacks them.
+
+    All versions: `dist_ckpt_strictness` would allow that only for every key at once.
+    """
+    load = dist_checkpointing.load
+
+    def leave_out(call: inspect.BoundArguments) -> None:
+        saved = dist_checkpointing.load_tensors_metadata(str(call.arguments["checkpoint_dir"]))
+
+        def entry(shard: Any) -> Any:
+            new = isinstance(shard, dist_checkpointing.ShardedTensor) and matches(shard.key) and shard.key not in saved
+            return dist_checkpointing.LocalNonpersistentObject(shard.data) if new else shard
+
+        dict_list_map_inplace(entry, call.arguments["sharded_state_dict"])
+
+    return _replaced(dist_checkpointing, "load", _preceded(load, leave_out))
 
 
 def edit_checkpoint_metadata(chunk: Any, edit: Callable[[dict[str, Any]], None]) -> None:
@@ -197,7 +221,6 @@ def stock_layer_spec(model: Any, vp_stage: int | None) -> Any:
 @dataclasses.dataclass(frozen=True)
 class CheckpointToLoad:
     common: dict[str, Any]  # the part that is not sharded: the saved flags and the content metadata
-    distributed: bool
     weights_only: bool
 
 
@@ -218,8 +241,8 @@ def checkpoint_to_load(args: Any) -> CheckpointToLoad | None:
             args = type(args)(**vars(args) | {"non_persistent_ckpt_type": None})
     if folder is None:
         return None
-    common, _, release, kind = checkpointing._load_base_checkpoint(folder, args, rank0=True, **keywords)
+    common, _, release, _ = checkpointing._load_base_checkpoint(folder, args, rank0=True, **keywords)
     if common is None:
         return None
     weights_only = release or pretrained or weights_only or option(common.get("args"), "no_save_optim")
-    return CheckpointToLoad(common, kind == checkpointing.CheckpointType.GLOBAL, bool(weights_only))
+    return CheckpointToLoad(common, bool(weights_only))

@@ -1,7 +1,9 @@
 """What the launcher does at each moment of Megatron's trainer, whichever script has called that."""
 
+import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from moe_plugin.megatron.compat.latent_attention import allow_local_latent_atten
 from moe_plugin.megatron.compat.trainer import (
     Schedule,
     edit_checkpoint_metadata,
-    set_trainer_flag,
+    keeping_if_unsaved,
     trainer_config,
     use_compiled_helpers,
 )
@@ -72,12 +74,6 @@ class Takeover:
             raise SystemExit(0)
         if not torch.cuda.is_available():
             print_rank_0("There is no GPU, so Megatron runs on the CPU over gloo, without its fused kernels.")
-        job = self.job
-        if job.conventions.biased and job.saved.conventions and not job.saved.conventions.biased:
-            print_rank_0(
-                "The checkpoint has no selection bias, so it starts at zero, and missing keys are only logged."
-            )
-            set_trainer_flag("checkpoint", "dist_ckpt_strictness", "log_unexpected")
         if config.multi_latent_attention:
             allow_local_latent_attention()
         use_compiled_helpers()
@@ -95,6 +91,13 @@ class Takeover:
             if self._verdict != before:
                 print_rank_0(f"The script's layers are not what its flags describe, so instead:\n{self._verdict}")
         return self.job.installed(submodules)
+
+    def during_setup(self) -> contextlib.AbstractContextManager[None]:
+        saved = self.job.saved.conventions
+        if not self.job.conventions.biased or saved is None or saved.biased:
+            return contextlib.nullcontext()
+        print_rank_0("The checkpoint has no selection bias, so it starts at zero.")
+        return keeping_if_unsaved(re.compile(r"\.router\.(expert_bias$|balancer\.)").search)
 
     def after_setup(self, model: list[Any]) -> None:
         self.has_model = True
