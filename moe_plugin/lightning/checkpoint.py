@@ -1,7 +1,9 @@
 """A checkpoint folder: Megatron's distributed checkpoint under stock keys, plus `trainer.pt` with Lightning's state."""
 
+import contextlib
+import gc
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,19 @@ TRAINER_FILE = "trainer.pt"
 _BIAS = ".router.expert_bias"
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Each expert adds dozens of short-lived objects, and each collection that they set off walks the whole model."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def save(
     folder: Path,
     state: dict[str, Any],
@@ -97,6 +112,7 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
     return state
 
 
+@_without_garbage_collection()
 def load(
     folder: Path, chunks: Sequence[nn.Module], optimizer: OptimizerAdapter | None, saved: dict[str, Any] | None
 ) -> None:
