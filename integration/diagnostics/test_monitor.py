@@ -233,11 +233,7 @@ def predictions_and_refusals(folder):
         RoutingWatch(folder).attach(model)
     watch.close()
     # Megatron accepts some of these only on a GPU, so they are set once the layer is built.
-    for settings, cause in (
-        ({"overlap_moe_expert_parallel_comm": True}, "under overlap_moe_expert_parallel_comm"),
-        ({"cuda_graph_impl": "local"}, "under cuda_graph_impl"),
-        (LIMIT | {"moe_router_load_balancing_type": "sinkhorn"}, "top-k routing only"),
-    ):
+    for settings, cause in ((LIMIT | {"moe_router_load_balancing_type": "sinkhorn"}, "top-k routing only"),):
         layer = moe_layer(megatron_config())
         vars(layer.config).update(settings)
         with pytest.raises(ConfigError, match=cause):

@@ -54,6 +54,7 @@ class Run(Callback):
     loss: dict = field(default_factory=dict)
     grad_norm: dict = field(default_factory=dict)
     parts: set = field(default_factory=set)  # the class names of this rank's MoE layers and their parts
+    gradients: dict = field(default_factory=dict)  # this rank's, of the last step
     printed: str = ""
 
     def on_train_start(self, context):
@@ -65,6 +66,12 @@ class Run(Callback):
     def on_train_step_end(self, context):
         step = context.train_state.iteration + 1
         self.grad_norm[step] = float(context.grad_norm)
+        self.gradients = {
+            (index, name): parameter.main_grad.clone()
+            for index, chunk in enumerate(context.model)
+            for name, parameter in chunk.named_parameters()
+            if hasattr(parameter, "main_grad")
+        }
         if context.loss_dict:
             self.loss[step] = float(context.loss_dict["lm loss"])
 
@@ -105,6 +112,14 @@ def ours(flags):
     with fresh_trainer() as run:
         launch(words, read_settings(words), [run])
     return run
+
+
+def dry_run(flags, ranks):
+    words = f"{flags} --plugin dry_run=true".split()
+    with fresh_trainer() as run:
+        os.environ["WORLD_SIZE"] = str(ranks)
+        launch(words, read_settings(words))
+    return run.printed
 
 
 def stock(flags):

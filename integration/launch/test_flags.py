@@ -17,7 +17,7 @@ DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --mo
 OWN = "--spec integration.launch.own_specs"
 OURS = {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"}
 STOCK_DISPATCHER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "PluginSequentialMLP"}
-STOCK = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "SequentialMLP"}
+BALANCED = OURS - {"PluginRouter"} | {"TopKRouter"}
 FP32, BF16 = 1e-5, 4 * 2**-7
 # Flags, the parts that they leave us, and how close the curve must be.
 JOBS = {
@@ -28,7 +28,7 @@ STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", STOCK_DISPATCHER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
-    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", STOCK, 0),
+    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", BALANCED, FP32),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", OURS, FP32),
     "a stage with only MTP": (f"{DEEPSEEK} {STAGES} --pipeline-model-parallel-layout Ett|mL", OURS, FP32),
     "interleaved": (f"--num-layers 4 {STAGES} --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),

@@ -85,10 +85,10 @@ class Norm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel
 
 
-def moe_layer(config, options=None):
+def moe_layer(config, options=None, router="auto"):
     """The MoE layer alone: stock, or ours with `options`."""
     spec = get_moe_module_spec(use_te=False, num_experts=config.num_moe_experts, moe_grouped_gemm=False)
-    layer = (spec if options is None else install(spec, options))(config=config)
+    layer = (spec if options is None else install(spec, options, router=router))(config=config)
     layer.set_layer_number(1)
     return layer.to(device())
 
@@ -105,13 +105,13 @@ def block_spec(config, attention=True, chunk=None):
     return spec
 
 
-def gpt(config, options=None, attention=True):
+def gpt(config, options=None, attention=True, router="auto"):
     """This rank's model chunks: stock, or ours with `options`."""
     chunks = []
     count = config.virtual_pipeline_model_parallel_size
     for chunk in range(count) if count else [None]:
         spec = block_spec(config, attention, chunk)
-        spec = spec if options is None else install(spec, options)
+        spec = spec if options is None else install(spec, options, router=router)
         mtp = get_gpt_mtp_block_spec(config, spec, False, vp_stage=chunk) if config.mtp_num_layers else None
         for layer in mtp.layer_specs if mtp else ():
             layer.submodules.enorm = layer.submodules.hnorm = layer.submodules.layer_norm = Norm

@@ -22,6 +22,8 @@ RECOMPUTE = {
     "moe": {"recompute_granularity": "selective", "recompute_modules": ["moe"]},
     "parts": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp", "shared_experts"]},
 }
+# With these, Megatron's router computes what `plugin_config(score="sigmoid")` describes.
+STOCK_SIGMOID = {"moe_router_score_function": "sigmoid", "moe_router_topk_scaling_factor": float(TOP_K)}
 
 
 def recompute_for(turn, padded):
@@ -48,12 +50,12 @@ def capacity(policy, padded=False):
 class Trial:
     """Our model with the reference's weights and a selection bias, wrapped in Megatron's DDP."""
 
-    def __init__(self, options, attention=True, overlap=False, loss_scale=1.0, **settings):
+    def __init__(self, options, attention=True, overlap=False, loss_scale=1.0, router="auto", **settings):
         self.config, self.options, self.loss_scale = megatron_config(**settings), options, loss_scale
         if loss_scale != 1:
             self.config.grad_scale_func = lambda loss: loss * loss_scale
         attention = attention and self.config.context_parallel_size == 1
-        self.chunks = gpt(self.config, options, attention)
+        self.chunks = gpt(self.config, options, attention, router)
         self.weights = reference.make_weights(self.config, attention)
         self.biases = 0.05 * torch.randn(self.config.num_layers, EXPERTS, generator=torch.Generator().manual_seed(2))
         layers = [layer for chunk in self.chunks for layer in chunk.decoder.layers]

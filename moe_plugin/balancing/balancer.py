@@ -95,6 +95,11 @@ class Balancer(SelectionBias):
         bias = self.options.bias
         return self.observer is not None or (bias.moves and bias.with_frozen_router)
 
+    @property
+    def warming_up(self) -> bool:
+        """Whether the host runs this backward only to prepare the capture of a CUDA graph."""
+        return self.host.is_building_graphs() and not capturing(self.bias)
+
     def extra_repr(self) -> str:
         names = ("balance", "bias", "z_loss_coeff")
         return ", ".join(f"{name}={getattr(self.options, name)}" for name in names)
@@ -130,6 +135,8 @@ class Balancer(SelectionBias):
         destination = compat.gradient_destination(call.weight if trained else None)
         if destination is None or not (call.training or self._counts_in_eval_mode(trained, destination)):
             return None, None
+        if self.warming_up:
+            return self._warm_up(call, microbatch, differentiable, trained)
         if call.counted and not capturing(self.bias):
             if destination == "returned":
                 return None, None
@@ -137,6 +144,15 @@ class Balancer(SelectionBias):
             return gradients
         gradients = self._count(call, microbatch, differentiable, trained)
         call.counted, call.undelivered = True, gradients if destination == "returned" else (None, None)
+        return gradients
+
+    def _warm_up(self, call: Call, microbatch: Microbatch, differentiable: bool, trained: bool) -> Gradients:
+        """Runs every kernel and collective that the capture will, and leaves the counters as they were."""
+        counters, step = self._tensors()
+        kept = [(tensor, tensor.clone()) for tensor in (counters.integers, counters.floats, step.requested_so_far)]
+        gradients = self._count(call, microbatch, differentiable, trained)
+        for tensor, before in kept:
+            tensor.copy_(before)
         return gradients
 
     def _counts_in_eval_mode(self, trained: bool, destination: str) -> bool:
@@ -192,7 +208,7 @@ class Balancer(SelectionBias):
         if self._moves_bias:
             self._count_for_bias(microbatch, call.holds_bias or not (trained or self.options.bias.with_frozen_router))
         counters.calls.add_(1)
-        self._calls += 1
+        self._calls += not (self.host.is_building_graphs() or capturing(self.bias))
         return gradients
 
     def _prepass_ran(self) -> bool | None:
@@ -266,6 +282,12 @@ class Balancer(SelectionBias):
         step.prepass[:-1].copy_(totals)
         step.prepass_forwards.fill_(forwards)
 
+    def restart_step(self) -> None:
+        counters, step = self._tensors()
+        counters.clear()
+        step.requested_so_far.zero_()
+        self._calls = 0
+
     def end_step(self, totals: Counters, skipped: Tensor | bool, microbatches: int | None) -> LayerReport:
         """`totals` are all ranks' counters. `microbatches` is None if the host's loop does not tell."""
         if self._moves_bias:
@@ -281,10 +303,8 @@ class Balancer(SelectionBias):
         report = LayerReport(totals.requested, kept, losses, self.coefficients, totals.non_finite, calls.float())
         if self.observer:
             self.observer.end_step(report, totals.score_sums)
-        counters, step = self._tensors()
-        counters.clear()
-        step.requested_so_far.zero_()
-        step.prepass_forwards.zero_()
+        self.restart_step()
+        self._tensors()[1].prepass_forwards.zero_()
         self._forget_step()
         self.go_to_step(self._number + 1)
         return report

@@ -28,3 +28,7 @@ class Host:
     def holds_bias(self, router: nn.Module) -> bool:
         """Whether the host's own switch freezes this router's bias."""
         return False
+
+    def is_building_graphs(self) -> bool:
+        """Whether the host is warming up or capturing CUDA graphs. It then runs microbatches that are not training."""
+        return False

@@ -113,6 +113,11 @@ class Step:
         for balancer, total, (_, forwards) in zip(balancers, totals, seen, strict=True):
             balancer.use_prepass(total, forwards)
 
+    def restart(self) -> None:
+        """Forget the microbatches that this step has counted, because the loop is about to run them again."""
+        for balancer in self.balancers.values():
+            balancer.restart_step()
+
     @torch.no_grad()
     def end(self, skipped: Tensor | bool = False, *, microbatches: int | None = None) -> dict[str, LayerReport]:
         """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report.

@@ -156,11 +156,6 @@ class MoEConfig(Options):
         dispatcher = registry.dispatchers.canonical("dispatcher", self.dispatcher)
         object.__setattr__(self, "dispatcher", dispatcher)
         self._check_lending()
-        self.require(
-            "dispatcher",
-            dispatcher != "megatron" or self.capacity.policy == "dropless",
-            f"cannot carry capacity.policy={self.capacity.policy}; choose another dispatcher, or the dropless policy.",
-        )
         self._check_kernels()
         self._check_activation()
 

@@ -60,7 +60,9 @@ class LayerObserver:
         return table
 
     def _post(self, update: Callable[..., None], *tensors: Tensor, **settings: Hashable) -> None:
-        self._queue.post(update, self._table(), self._row, *tensors, **settings)
+        table = self._table()  # A warm-up has to create it, since a capture cannot.
+        if not self.balancer.warming_up:
+            self._queue.post(update, table, self._row, *tensors, **settings)
 
     def begin_interval(self, step: int) -> None:
         self._random.seed(f"{self.layer.name} {step}")  # So that a resumed run samples what it would have.
@@ -107,6 +109,8 @@ class LayerObserver:
             )
         held = () if admitted.held is None else (admitted.held,)
         self._post(updates.add_dispatches, requested, kept, *held, capacity=self.layer.rows)
+        if self.balancer.warming_up:
+            return
         self._dispatched += 1
         if captured:  # Its replays leave the interval's last dispatch here.
             self._captured_sample.copy_(torch.stack([requested, kept]))

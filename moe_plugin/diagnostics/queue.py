@@ -42,6 +42,7 @@ class UpdateQueue:
         self._tables: dict[tuple[int, torch.device], Table] = {}
         self._batches: dict[tuple[Any, ...], _Batch] = {}
         self._size = 0
+        self._marked: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     def add_layer(self) -> int:
         """Returns its row. Whatever was counted before is forgotten."""
@@ -77,6 +78,19 @@ class UpdateQueue:
         for table in self._tables.values():
             table.flat.zero_()
             table.extremes.fill_(-torch.inf)
+
+    def mark(self) -> None:
+        """Remember the tables as they are now, for `revert`."""
+        self.flush()
+        self._marked = {key: (table.flat.clone(), table.extremes.clone()) for key, table in self._tables.items()}
+
+    def revert(self) -> None:
+        """Forget all that was posted since `mark`, or since the start."""
+        self._batches, self._size = {}, 0
+        self.clear()
+        for key, (flat, extremes) in self._marked.items():
+            self._tables[key].flat.copy_(flat)
+            self._tables[key].extremes.copy_(extremes)
 
     def _flush(self, key: tuple[Any, ...]) -> None:
         (update, table, settings), batch = key[:3], self._batches.pop(key)

@@ -11,7 +11,6 @@ from moe_plugin.balancing.balancer import Balancer
 from moe_plugin.config import MoEConfig
 from moe_plugin.diagnostics.files import Layer
 from moe_plugin.diagnostics.names import POSITION_BINS
-from moe_plugin.dispatch.transport import Transport
 from moe_plugin.groups import Group, group_size
 from moe_plugin.layer import MoE
 
@@ -45,7 +44,8 @@ def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Gro
     return Layer(name, config.num_experts, config.top_k, group_size(expert_group), scope, **capacity)
 
 
-def capacity_of(transport: Transport) -> dict[str, Any]:
+def capacity_of(transport: Any) -> dict[str, Any]:
+    """`transport` has the layer's `options` and its `admission`."""
     capacity, admission = transport.options.capacity, transport.admission
     if admission.policy is None and admission.lends_above is None:
         return {"max_tokens": admission.max_tokens}

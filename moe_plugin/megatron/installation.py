@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, get_args
 
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer, MoELayer
@@ -12,6 +12,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.adoption.router import RouterChoice
 from moe_plugin.megatron.adoption.translate import config_from_megatron
 from moe_plugin.megatron.compat.versions import MOE_SEES_PACKING
 from moe_plugin.megatron.modules.layer import PluginMoELayer
@@ -22,6 +23,7 @@ def install(
     spec: Any,
     config: MoEConfig | TransformerConfig,
     *,
+    router: RouterChoice = "auto",
     pg_collection: Any = None,
     check_checkpoints: bool = True,
     **changes: Any,
@@ -32,6 +34,8 @@ def install(
         spec: a layer, block or model spec, or any callable that returns one.
         config: our options, or Megatron's own config to keep the job's mathematics (see `config_from_megatron`).
             For a callable `spec`, that is read at each call, so it may still change until the model is built.
+        router: "ours", or "megatron" to balance the spec's own. "auto" takes ours, unless a CUDA graph holds the router
+            or a setting needs Megatron's.
         pg_collection: custom process groups, for Megatron versions that do not hand theirs to a subclass.
         check_checkpoints: refuse a checkpoint that records another score or merge.
         **changes: fields of `MoEConfig` that replace those of `config`.
@@ -39,25 +43,28 @@ def install(
     if not isinstance(config, MoEConfig | TransformerConfig):
         raise ConfigError(f"install needs a MoEConfig or Megatron's TransformerConfig, not {type(config).__name__}.")
 
+    if router not in get_args(RouterChoice):
+        raise ConfigError("must be auto, ours or megatron.", "router", router)
+
     def rewrite(tree: Any) -> Any:
         derive = dataclasses.replace if isinstance(config, MoEConfig) else config_from_megatron
         params = {"options": derive(config, **changes), "groups": pg_collection, "check_checkpoints": check_checkpoints}
-        return _rewritten(tree, params)
+        return _rewritten(tree, params | {"router": router})
 
     if callable(spec) and not isinstance(spec, ModuleSpec | type) and not _builds_module(spec):
         return functools.wraps(spec, updated=())(lambda *args, **kwargs: rewrite(spec(*args, **kwargs)))
     return rewrite(spec)
 
 
-def install_adopted(spec: Any, options: MoEConfig) -> Any:
+def install_adopted(spec: Any, options: MoEConfig, router: RouterChoice) -> Any:
     """For a job that `adopt` has planned, and whose checkpoint has been checked."""
-    return _rewritten(spec, {"options": options, "check_checkpoints": False, "adopted": True})
+    return _rewritten(spec, {"options": options, "check_checkpoints": False, "adopted": True, "router": router})
 
 
-def foreign_parts(spec: Any) -> tuple[str, ...]:
+def foreign_parts(spec: Any, router: RouterChoice = "auto") -> tuple[str, ...]:
     """What `install` would have to discard. A callable's result cannot be known before the model is built."""
     try:
-        _rewritten(spec, {"options": MoEConfig(1, 1, 2, 2)})
+        _rewritten(spec, {"options": MoEConfig(1, 1, 2, 2), "router": router})
     except _Foreign as error:
         return (f"spec with its own {error.name}",)
     return ()
@@ -109,7 +116,8 @@ def _is_moe(module: Any) -> bool:
 
 def _ours(module: Any, submodules: Any, params: dict[str, Any], metainfo: dict[str, Any]) -> ModuleSpec:
     custom = module if module not in (MoELayer, PluginMoELayer) else getattr(submodules, "router", TopKRouter)
-    if custom is not TopKRouter:
+    stays = params["router"] == "megatron" and isinstance(custom, type) and issubclass(custom, TopKRouter)
+    if custom is not TopKRouter and not stays:
         name = getattr(custom, "__name__", custom)
         error = _Foreign(
             f"The spec has its own {name}, whose behaviour install would discard; start from a stock spec."

@@ -16,6 +16,7 @@ from moe_plugin.agreement import first_answer
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
+from moe_plugin.megatron.adoption.router import RouterChoice
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.conventions import Conventions
 from moe_plugin.megatron.checkpoint.warnings import warn_of_unloadable_optimizer
@@ -54,7 +55,7 @@ class Job:
                 f"experts=auto takes {options.experts} on this rank and {first} on another, since their tables of "
                 "tuned kernels differ; give every node the same table, or set experts by name."
             )
-        return install_adopted(spec, options)
+        return install_adopted(spec, options, self.adoption.router)
 
     def gpt_spec(self, model: Any, stock: Any, vp_stage: int | None) -> Any:
         """One chunk's spec, from the job's `stock` one or else Megatron's default. Megatron reuses it for MTP."""
@@ -95,6 +96,7 @@ def plan_job(
     changes: Mapping[str, Any] | None = None,
     step: Step = "auto",
     *,
+    router: RouterChoice = "auto",
     check_checkpoint: bool = True,
     against_router: tuple[str, ...] = (),
 ) -> Job:
@@ -105,6 +107,7 @@ def plan_job(
         config,
         changes,
         step,
+        router=router,
         max_tokens=_max_tokens(args, config),
         against_router=against_router,
         keep_ours=was is not None and (was.our_experts or was.stacked_experts),

@@ -14,6 +14,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Step
+from moe_plugin.megatron.adoption.router import RouterChoice
 from moe_plugin.megatron.adoption.verdict import describe
 from moe_plugin.megatron.compat.trainer import refuse_uncalled_specs, wrap_every_schedule
 from moe_plugin.megatron.compat.versions import has_trainer, require_trainer, trainer_args
@@ -29,17 +30,27 @@ _UNCALLED = (
 
 
 def gpt_with(
-    stock: Any = None, *, step: Step = "auto", check_checkpoint: bool = True, **changes: Any
+    stock: Any = None,
+    *,
+    step: Step = "auto",
+    router: RouterChoice = "auto",
+    check_checkpoint: bool = True,
+    **changes: Any,
 ) -> Callable[..., Any]:
     """A spec for `GPTModel`, from your own `stock` spec or else Megatron's. `changes` are fields of `MoEConfig`."""
     require_trainer()
     refuse_uncalled_specs(__name__, _UNCALLED)
-    job = functools.cache(lambda: _planned(changes, step, check_checkpoint))
+    job = functools.cache(lambda: _planned(changes, step, router, check_checkpoint))
     return lambda model, vp_stage=None: job().gpt_spec(model, stock, vp_stage)
 
 
 def hybrid_with(
-    stock: ModuleSpec | None = None, *, step: Step = "auto", check_checkpoint: bool = True, **changes: Any
+    stock: ModuleSpec | None = None,
+    *,
+    step: Step = "auto",
+    router: RouterChoice = "auto",
+    check_checkpoint: bool = True,
+    **changes: Any,
 ) -> ModuleSpec:
     """The same for `HybridModel`. Its spec cannot be a function, so call this once the trainer has read its flags."""
     require_trainer()
@@ -48,7 +59,7 @@ def hybrid_with(
     if stock is None:
         wide = getattr(trainer_args(), "wide_residual_num_streams", None)
         stock = defaults.wide_residual_hybrid_stack_spec if wide else defaults.hybrid_stack_spec
-    return _planned(changes, step, check_checkpoint).installed(stock)
+    return _planned(changes, step, router, check_checkpoint).installed(stock)
 
 
 def __getattr__(name: str) -> Any:
@@ -72,12 +83,12 @@ if not has_trainer():
     gpt = hybrid = _Refusal(object)
 
 
-def _planned(changes: dict[str, Any], step: Step, check_checkpoint: bool) -> Job:
+def _planned(changes: dict[str, Any], step: Step, router: RouterChoice, check_checkpoint: bool) -> Job:
     from megatron.training import get_args, print_rank_0
     from megatron.training.argument_utils import core_transformer_config_from_args
 
     config = core_transformer_config_from_args(get_args())
-    job = plan_job(get_args(), config, changes, step, check_checkpoint=check_checkpoint)
+    job = plan_job(get_args(), config, changes, step, router=router, check_checkpoint=check_checkpoint)
     if needs_prepass(job.adoption.options, get_args(), config):
         wrap_every_schedule(with_prepass)
     print_rank_0(describe(job.adoption, config))

@@ -76,7 +76,7 @@ class AttachedBalancer(Balancer):
         super().__init__(options, host)
 
     def _create_bias(self) -> None:
-        self._zeros = torch.zeros(self.options.num_experts, dtype=torch.float32)
+        self._zeros = torch.zeros(self.options.num_experts, dtype=torch.float32, device="cpu")
 
     @property
     def bias(self) -> Tensor:  # type: ignore[override]

@@ -10,7 +10,7 @@ from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.adoption.choice import adopt
 from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.megatron.adoption.verdict import describe
-from tests.megatron.test_support import FIELDS, REFUSED, megatron
+from tests.megatron.test_support import megatron
 
 TRAINER = {
     "optimizer": "adam",
@@ -37,7 +37,7 @@ FLAGS = [
     ({"overlap_grad_reduce": True, "overlap_param_gather": True}, ALL, None),
     ({"bf16": True, "accumulate_allreduce_grads_in_fp32": False}, ALL, None),
     ({"use_precision_aware_optimizer": True}, ALL, None),
-    ({"moe_permute_fusion": True, "moe_router_fusion": True}, ALL, None),
+    ({"moe_permute_fusion": True, "moe_router_fusion": True}, ALL[1:], None),
     ({"moe_router_force_load_balancing": True}, ALL, None),
     (graphs("attn"), ALL, None),
     ({"load": "old", "ckpt_format": "torch"}, ALL, None),
@@ -48,10 +48,11 @@ FLAGS = [
     ({"save_tokens_per_expert_interval": 5}, ALL[:2], "save_tokens_per_expert_interval"),
     (FLEX | OVERLAP | {"delay_wgrad_compute": True}, ["router", "experts"], "overlap_moe_expert_parallel_comm"),
     (OVERLAP | {"use_megatron_fsdp": True}, ROUTER, "use_megatron_fsdp with overlap_moe_expert_parallel_comm"),
-    (FLEX | graphs("attn", "moe_router", "moe_preprocess"), [], "cuda_graph_impl"),
-    (BIAS | {"fp16": True}, [], "fp16"),
-    ({"tensor_metrics": ["layer-router-health:10"]}, [], "layer-router-health"),
-    *(({name: value, "moe_z_loss_coeff": 0.1}, [], name) for name, value in REFUSED.items() if name in FIELDS),
+    (FLEX | graphs("attn", "moe_router", "moe_preprocess"), ["experts"], "cuda_graph_impl"),
+    ({"tensor_metrics": ["layer-router-health:10"]}, ALL[1:], "layer-router-health"),
+    ({"moe_router_load_balancing_type": "sinkhorn"}, ALL[1:], "sinkhorn"),
+    ({"moe_enable_routing_replay": True}, ALL[1:], "moe_enable_routing_replay"),
+    ({"init_model_with_meta_device": True}, [], "init_model_with_meta_device"),
 ]
 
 
@@ -71,21 +72,23 @@ def job(monkeypatch):
 def test_a_flag_takes_the_furthest_step_and_a_named_part_is_refused(job, settings, ours, reason):
     config = job(**settings)
     adoption = adopt(config)
-    assert adoption.ours == ours and adoption.step == ["watch", "route", "compute", "compute"][len(ours)]
+    step = "compute" if "experts" in ours else "route" if "router" in ours else "balance"
+    assert (adoption.ours, adoption.step) == (ours, step)
     said = describe(adoption, config)
     assert reason in said.partition("held back by")[2] if reason else "held back" not in said
-    for part, changes in [
-        ("router", {"merge": "olmo"}),
-        ("dispatcher", {"dispatcher": "alltoall"}),
-        ("dispatcher", {"capacity": {"policy": "rank"}}),
-        ("experts", {"experts": "torch"}),
-    ]:
+    for part, changes in [("dispatcher", {"dispatcher": "alltoall"}), ("experts", {"experts": "torch"})]:
         if part in ours:
             assert part in adopt(config, changes).ours
         else:
             with pytest.raises(ConfigError, match="cannot honour"):
                 adopt(config, changes)
-    if adoption.step != "compute":
+    if "router" in adoption.held_back:
+        with pytest.raises(ConfigError, match="Our router cannot honour"):
+            adopt(config, {"merge": "olmo"})
+    else:
+        assert "router" in adopt(config, {"merge": "olmo"}).ours
+    assert adopt(config, {"capacity": {"policy": "rank"}}, max_tokens=8).options.capacity.policy == "rank"
+    if not {"dispatcher", "experts"} & set(ours):
         with pytest.raises(ConfigError, match="step=compute"):
             adopt(config, step="compute")
     assert adopt(config, step="watch").ours == []
@@ -109,6 +112,55 @@ def test_a_job_whose_optimizer_state_would_not_load_again_is_warned(job, warned,
 def test_a_softmax_job_that_turns_the_bias_on_hears_that_it_cannot_go_back(job, warned, score):
     adopt(job(moe_router_score_function=score), {"bias": {"rate": 0.01}})
     assert ["cannot go back" in text for text in warned] == [True] * (score == "softmax")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (BIAS | {"fp16": True}, "fp16"),
+        ({"transformer_impl": "inference_optimized"}, "inference_optimized"),
+        ({"moe_router_score_function": "tanh"}, "moe_router_score_function=tanh"),
+        ({"mlp_chunks_for_training": 2, "moe_z_loss_coeff": 0.1}, "mlp_chunks_for_training"),
+    ],
+)
+def test_a_flag_that_rules_out_our_balancing_leaves_the_stock_layer(job, settings, reason):
+    config = job(**settings)
+    adoption = adopt(config)
+    assert adoption.options is None and reason in describe(adoption, config).partition("held back by")[2]
+    with pytest.raises(ConfigError, match=f"step=balance needs our layer.*{reason}"):
+        adopt(config, step="balance")
+
+
+def test_a_bias_under_softmax_gets_our_router_and_is_told(job):
+    config, changes = job(moe_router_fusion=True), {"bias": {"rate": 0.01}}
+    adoption = adopt(config, changes)
+    assert adoption.router == "ours"
+    assert "ours, since Megatron's cannot honour a selection bias under softmax" in describe(adoption, config)
+    with pytest.raises(ConfigError, match="bias under softmax"):
+        adopt(config, changes, router="megatron")
+
+
+def test_a_bias_under_sigmoid_keeps_the_fused_router(job):
+    config = job(moe_router_fusion=True, moe_router_score_function="sigmoid")
+    assert adopt(config, {"bias": {"rate": 0.01}}).router == "megatron"
+
+
+def test_exact_global_is_refused_under_a_graph(job):
+    with pytest.raises(ConfigError, match="exact_global's prepass"):
+        adopt(job(**graphs("moe_router")), {"balance": {"scope": "exact_global", "coeff": 0.1}})
+
+
+def test_capacity_is_refused_before_a_graphed_alltoall(job):
+    config = job(moe_token_dispatcher_type="alltoall", **graphs("moe_router", "moe_preprocess"))
+    with pytest.raises(ConfigError, match="fixed number of routes"):
+        adopt(config, {"capacity": {"policy": "rank"}}, max_tokens=8)
+
+
+def test_the_verdict_comes_last_and_names_the_dispatcher(job):
+    config = job(fp8="hybrid", expert_model_parallel_size=2)
+    headline, *rows = describe(adopt(config), config).splitlines()[-6:]
+    assert headline == "moe-plugin takes the Route step, with our dispatcher."
+    assert rows[3].split() == ["dispatcher", "ours", "(alltoall)"]
 
 
 def test_a_change_keeps_the_rest_of_the_converted_job(job):
@@ -136,7 +188,7 @@ def test_a_coefficient_alone_takes_the_jobs_scope(job):
 @pytest.mark.parametrize(
     ("changes", "step", "message"),
     [
-        ({"merge": "olmo"}, "watch", "merge=olmo needs our router"),
+        ({"merge": "olmo"}, "watch", "merge=olmo needs our layer"),
         ({"experts": "torch"}, "route", "experts=torch goes beyond step=route"),
         ({"capacity": {"max_tokens": 8}}, "auto", "below a rank's 64 tokens"),
         ({"top_k": 1, "normalize": False}, "auto", "differs from Megatron's moe_router_topk"),

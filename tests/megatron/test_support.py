@@ -17,7 +17,6 @@ from moe_plugin.notices import log_once
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 REFUSED = {
     "batch_invariant_mode": True,
-    "cuda_graph_impl": "local",
     "init_model_with_meta_device": True,
     "mlp_chunks_for_training": 2,
     "moe_enable_routing_replay": True,
@@ -177,7 +176,7 @@ def test_superseded_mathematics_is_logged(log):
         ({}, {"moe_shared_expert_gate": True}, "moe_shared_expert_gate"),
         ({}, {"activation_func": F.gelu}, "geglu"),
         ({"activation_clamp": 10.0}, {"activation_func_clamp_value": 7.0}, "differs from the 7.0"),
-        ({"capacity": {"policy": "rank"}}, {"moe_expert_capacity_factor": 1.0}, "capacity.policy=dropless"),
+        ({"capacity": {"policy": "rank"}}, {"moe_expert_capacity_factor": 1.0}, "set capacity.policy=dropless"),
         ({"merge": "equal_branch_mass", "dispatcher": "megatron"}, {"moe_shared_expert_overlap": True}, "unscaled"),
     ],
 )

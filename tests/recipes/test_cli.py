@@ -48,7 +48,6 @@ def refusal(capsys, *arguments):
         ("moe.balance.coeff=-1", "moe.balance.coeff=-1.0 is out of range"),
         ("moe.hidden_size=8", "follows model.hidden_size"),
         ("moe.capacity.max_tokens=8", "moe.capacity.max_tokens=8 is below"),
-        ("moe.dispatcher=megatron moe.capacity.policy=rank", "cannot carry capacity.policy=rank"),
         ("moe.dispatcher=local parallel.expert=2 parallel.devices=2", "moe.dispatcher=local needs"),
         ("data.format=csv", "error: data.format='csv': is not a format that can be read. Choose from auto"),
         ("data.path=nowhere", "data.path='nowhere'"),

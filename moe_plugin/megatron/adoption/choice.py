@@ -1,4 +1,4 @@
-"""How far a job can go: Watch its stock layers, Route with our router, or Compute with our dispatcher or experts."""
+"""How far a job can go: Watch its layers, Balance its own router, Route with ours, or Compute with our experts."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,10 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import support
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
+from moe_plugin.megatron.adoption.router import RouterChoice, against_balancing, against_our_router, choose_router
 from moe_plugin.megatron.adoption.translate import SCOPES, config_from_megatron
 
-Step = Literal["auto", "watch", "route", "compute"]
+Step = Literal["auto", "watch", "balance", "route", "compute"]
 PARTS = ("router", "dispatcher", "experts")
 
 
@@ -23,16 +24,19 @@ class Adoption:
     options: MoEConfig | None  # None if the layers stay stock
     held_back: dict[str, list[str]]  # part → the settings that keep Megatron's, where nobody chose
     keeps_engine: str | None = None  # why Transformer Engine's grouped experts stay, though ours could run
+    router: RouterChoice = "megatron"
 
     @property
     def step(self) -> str:
-        return "watch" if self.options is None else "compute" if len(self.ours) > 1 else "route"
+        if self.options is None:
+            return "watch"
+        return "compute" if "experts" in self.ours else "route" if self.router == "ours" else "balance"
 
     @property
     def ours(self) -> list[str]:
         if self.options is None:
             return []
-        kinds = ("auto", self.options.dispatcher, self.options.experts)
+        kinds = (self.router, self.options.dispatcher, self.options.experts)
         return [part for part, kind in zip(PARTS, kinds, strict=True) if kind not in support.STOCK_EXPERTS]
 
 
@@ -41,6 +45,7 @@ def adopt(
     changes: Mapping[str, Any] | None = None,
     step: Step = "auto",
     *,
+    router: RouterChoice = "auto",
     max_tokens: int | None = None,
     against_router: Sequence[str] = (),
     keep_ours: bool = False,
@@ -59,14 +64,19 @@ def adopt(
         for key, value in changes.items()
         if key not in PARTS or str(value).lower() not in ("auto", "megatron")
     ]
+    named += [f"router={router}"] * (router != "auto")
     if step == "watch":
         if named:
-            raise ConfigError(f"{named[0]} needs our router, which step=watch leaves out; drop one of the two.")
+            raise ConfigError(f"{named[0]} needs our layer, which step=watch leaves out; drop one of the two.")
         return Adoption(None, {})
-    if step == "route":
+    if step in ("balance", "route"):
+        implied: RouterChoice = "ours" if step == "route" else "megatron"
+        if router not in ("auto", implied):
+            raise ConfigError(f"router={router} contradicts step={step}; drop one of the two.")
+        router = implied
         for part in PARTS[1:]:
             if str(kind := changes.get(part, "auto")).lower() not in ("auto", "megatron"):
-                raise ConfigError(f"{part}={kind} goes beyond step=route; drop one of the two.")
+                raise ConfigError(f"{part}={kind} goes beyond step={step}; drop one of the two.")
             changes[part] = "megatron"
 
     obstacles = list(against_router)
@@ -81,11 +91,11 @@ def adopt(
         if "balance" in changes and not derived.balance.losses:  # A coefficient alone turns on the job's own scope.
             values["balance"]["scope"] = SCOPES.get(str(config.moe_router_load_balancing_type), "microbatch")
         options = build(MoEConfig, _merged(values, changes))
-        obstacles += support.against_router(options, config)
+        obstacles += against_balancing(options, config)
     if obstacles:
         if asked := [f"step={step}"] * (step != "auto") + named:
-            raise ConfigError(f"{asked[0]} needs our router, which cannot honour {obstacles[0]}; drop one of the two.")
-        return Adoption(None, {"router": obstacles})
+            raise ConfigError(f"{asked[0]} needs our layer, which cannot honour {obstacles[0]}; drop one of the two.")
+        return Adoption(None, {"balancing": obstacles})
 
     if max_tokens and (options.capacity.max_tokens or max_tokens) < max_tokens:
         raise ConfigError(
@@ -96,10 +106,8 @@ def adopt(
         "experts": support.against_experts(config),
     }
     held_back = {part: against[part] for part in against if against[part] and getattr(options, part) == "auto"}
-    if options.capacity.policy != "dropless":
-        held_back.pop("dispatcher", None)  # The policy asks for one of ours, so `resolve` refuses.
     if options.capacity.overflow == "lend":
-        held_back = {}  # Likewise for both parts.
+        held_back = {}  # It asks for both parts to be ours, so `resolve` refuses.
     options = dataclasses.replace(options, **dict.fromkeys(held_back, "megatron"))  # type: ignore[arg-type]
     support.give_way("experts", options.experts, against["experts"])
     keeps_engine = reason_to_keep_engine(options, config) if has_engine_experts(config) and not keep_ours else None
@@ -107,8 +115,11 @@ def adopt(
         keeps_engine = None  # Only our experts can take the job to the step that was asked for.
     if keeps_engine:
         options = dataclasses.replace(options, experts="megatron")
-    adoption = Adoption(support.resolve(options, config, engine=False), held_back, keeps_engine)
-    if step == "compute" and adoption.step != "compute":
+    chosen = choose_router(options, config, router, keep_fusion=True)
+    if router == "auto" and (obstacles := against_our_router(config)):
+        held_back["router"] = obstacles
+    adoption = Adoption(support.resolve(options, config, engine=False, router=chosen), held_back, keeps_engine, chosen)
+    if step == "compute" and not set(adoption.ours) & {"dispatcher", "experts"}:
         reasons = [reason for part in held_back for reason in held_back[part]] or ["the choice of Megatron's parts"]
         raise ConfigError(f"step=compute is ruled out by {'; '.join(dict.fromkeys(reasons))}. Leave step out.")
     return adoption

@@ -1,37 +1,32 @@
 """Which of our parts can honour a Megatron config. Nothing is ignored: a part gives way under `auto`, or is refused."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.config import MoEConfig
-from moe_plugin.config.schedules import ever_positive
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
+from moe_plugin.megatron.adoption.router import NEED_STOCK_PARTS, RouterChoice, choose_router
 from moe_plugin.megatron.checkpoint.warnings import warn_of_lost_bias, warn_of_unloadable_optimizer
-from moe_plugin.megatron.compat.versions import HIDES_MTP, graphs_router, option, trainer_args
+from moe_plugin.megatron.compat.dispatchers import needs_indices
+from moe_plugin.megatron.compat.versions import (
+    FLEX_TAKES_INDICES,
+    graphed_modules,
+    graphs_router,
+    option,
+    settings_on,
+    trainer_args,
+)
 from moe_plugin.notices import log_once, warn_once
 
 STOCK_EXPERTS = ("megatron", "transformer_engine")
 
-# Megatron settings that, when on, rule out our router, our dispatchers or our experts.
-_AGAINST_ROUTER = (
-    "batch_invariant_mode",
-    "init_model_with_meta_device",
-    "moe_enable_routing_replay",
-    "moe_megakernel_backend",
-    "moe_num_hash_layers",
-    "moe_router_force_biased",
-    "moe_shortcut_connection",
-    "moe_training_matches_inference",
-    "moe_virtual_expert_load_balance",
-    "use_inference_optimized_layers",
-)
-_AGAINST_BOTH = ("moe_latent_size", "moe_paged_stash")
+# Megatron settings that, when on, rule out our dispatchers or our experts.
+_AGAINST_BOTH = (*NEED_STOCK_PARTS, "moe_latent_size", "moe_paged_stash")
 _SPLIT_BACKWARD = ("overlap_dispatch_backward_with_experts_wgrad", "overlap_moe_expert_parallel_comm")
 _AGAINST_DISPATCHERS = (
     *_AGAINST_BOTH,
@@ -54,6 +49,15 @@ _AGAINST_EXPERTS = (
     "quant_recipe",
     "use_kitchen",
 )
+# Megatron's own capacities, and the settings with which its dispatchers count on K routes from every token.
+_AGAINST_CAPACITY = (
+    "batch_invariant_mode",
+    "moe_ep_invariant_combine",
+    "moe_expert_capacity_factor",
+    "moe_expert_rank_capacity_factor",
+    "moe_megakernel_backend",
+    "moe_virtual_expert_load_balance",
+)
 # Settings that only tune how a stock part computes, and so lapse with it.
 _TUNING_ROUTER = ("moe_router_aux_loss_fusion", "moe_router_fusion")
 _TUNING_DISPATCHERS = ("moe_permute_fusion",)
@@ -68,7 +72,9 @@ _MEGATRON_NAMES = {
 }
 
 
-def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None = None) -> MoEConfig:
+def resolve(
+    options: MoEConfig, config: TransformerConfig, engine: bool | None = None, router: RouterChoice = "ours"
+) -> MoEConfig:
     """`options`, with `auto` replaced by `megatron` wherever a setting of `config` needs the stock part.
 
     With `engine`, stock's experts are Transformer Engine's grouped ones, which stay unless ours measured faster.
@@ -77,8 +83,7 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
     warn_of_unreviewed(config)
     options = _with_megatrons_activation(options, config)
     _check_shape(options, config)
-    if obstacles := against_router(options, config):
-        raise ConfigError(f"Our router cannot honour Megatron's {obstacles[0]}; turn that off.")
+    router = choose_router(options, config, router)
     _note_superseded(options, config)
     warn_of_lost_bias(options)
     warn_of_unloadable_optimizer()
@@ -87,12 +92,12 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
             f"capacity.overflow=lend needs our dispatcher and experts, which cannot honour Megatron's {obstacles[0]}; "
             "turn that off, or set capacity.overflow=drop."
         )
-    if (obstacles := against_dispatchers(config)) and options.capacity.policy != "dropless":
+    dispatcher = give_way("dispatcher", options.dispatcher, against_dispatchers(config))
+    if dispatcher == "megatron" and options.capacity.policy != "dropless" and (obstacles := against_capacity(config)):
         raise ConfigError(
-            f"capacity.policy={options.capacity.policy} needs one of our dispatchers, and they cannot honour "
-            f"Megatron's {obstacles[0]}; turn that off, or set capacity.policy=dropless."
+            f"capacity.policy={options.capacity.policy} cannot honour Megatron's {obstacles[0]}; turn that off, or "
+            "set capacity.policy=dropless."
         )
-    dispatcher = give_way("dispatcher", options.dispatcher, obstacles)
     experts = give_way("experts", options.experts, against_experts(config))
     engine = torch.cuda.is_available() and has_engine_experts(config) if engine is None else engine
     if engine and experts == "auto" and (reason := reason_to_keep_engine(options, config)):
@@ -103,59 +108,39 @@ def resolve(options: MoEConfig, config: TransformerConfig, engine: bool | None =
             "merge scales the shared expert, which Megatron's dispatcher adds unscaled under "
             "moe_shared_expert_overlap; turn that off, or use one of our dispatchers."
         )
-    _note_lapsed("router", _settings_on(config, _TUNING_ROUTER))
+    if router == "ours":
+        _note_lapsed("router", settings_on(config, _TUNING_ROUTER))
     if dispatcher != "megatron":
-        _note_lapsed("dispatcher", _settings_on(config, _TUNING_DISPATCHERS))
+        _note_lapsed("dispatcher", settings_on(config, _TUNING_DISPATCHERS))
     if experts not in STOCK_EXPERTS:
         recomputed = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
-        _note_lapsed("experts", _settings_on(config, _TUNING_EXPERTS) + ["recompute_modules=moe_act"] * recomputed)
+        _note_lapsed("experts", settings_on(config, _TUNING_EXPERTS) + ["recompute_modules=moe_act"] * recomputed)
     return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)
 
 
-def against_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
-    """The settings that need Megatron's router. Like the two lists below, it covers the flags of Megatron's trainer."""
-    args, obstacles = trainer_args(), _settings_on(config, _AGAINST_ROUTER)
-    if option(config, "transformer_impl") == "inference_optimized":
-        obstacles.append("transformer_impl=inference_optimized")
-    if graphs_router(config):
-        obstacles.append("cuda_graph_impl over the router")
-    has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
-    if has_loss and (option(config, "mlp_chunks_for_training") or 1) > 1:
-        obstacles.append("mlp_chunks_for_training, under which each chunk would add a whole balance loss or z-loss")
-    if has_loss and HIDES_MTP:
-        obstacles += _settings_on(config, ("mtp_use_repeated_layer",))
-    if {loss.scope for loss in options.balance.losses} & {"instance", "microbatch"}:
-        obstacles += _settings_on(config, ("dynamic_context_parallel", "hybrid_context_parallel"))
-    by_document = any(loss.scope == "instance" for loss in options.balance.losses) and not keeps_whole_samples(config)
-    if by_document and config.context_parallel_size > 1 and option(args, "dataloader_inter_document_masking"):
-        obstacles.append("dataloader_inter_document_masking, which cuts documents unevenly over context ranks")
-    if options.bias.moves:
-        obstacles += _settings_on(config, ("freeze_base_model_for_mtp",)) + _settings_on(args, ("freeze_all_layers",))
-        if config.fp16 and args is not None:
-            obstacles.append("fp16 with a moving bias, as the trainer does not tell a layer of skipped steps")
-    # These look for Megatron's own router, and would record nothing.
-    obstacles += _settings_on(args, ("moe_routing_trace_path",))
-    obstacles += [f"tensor_metrics={name}" for name in option(args, "tensor_metrics") or () if "-router-" in name]
+def against_capacity(config: TransformerConfig) -> list[str]:
+    """The settings under which our capacity cannot go before Megatron's dispatcher."""
+    obstacles = settings_on(config, _AGAINST_CAPACITY)
+    beyond_router = set(graphed_modules(config)) & {"moe_preprocess", "moe", "full", "full_iteration"}
+    if config.moe_token_dispatcher_type == "alltoall" and beyond_router:
+        obstacles.append("cuda_graph_impl over the alltoall dispatcher, which then needs a fixed number of routes")
+    if needs_indices(config) and not FLEX_TAKES_INDICES:
+        obstacles.append("moe_flex_dispatcher_backend=ncclep, which in this version sends K routes of every token")
     return obstacles
 
 
-def keeps_whole_samples(config: TransformerConfig) -> bool:
-    """Stock's `seq_aux_loss` takes a packed sample for one sequence, and a job of its trainer keeps that."""
-    return trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type
-
-
 def against_dispatchers(config: TransformerConfig) -> list[str]:
-    obstacles = _settings_on(config, _AGAINST_DISPATCHERS)
+    obstacles = settings_on(config, _AGAINST_DISPATCHERS) + ["cuda_graph_impl over the router"] * graphs_router(config)
     return obstacles + ["moe_token_dispatcher_type=flex"] * (config.moe_token_dispatcher_type == "flex")
 
 
 def against_experts(config: TransformerConfig) -> list[str]:
-    obstacles = _settings_on(config, _AGAINST_EXPERTS)
+    obstacles = settings_on(config, _AGAINST_EXPERTS)
+    if set(graphed_modules(config)) & {"moe", "full", "full_iteration"}:
+        obstacles.append("cuda_graph_impl over the experts")
     if translate.activation_of(config) is None:
         function = f"activation_func={getattr(config.activation_func, '__name__', 'custom')}"
-        obstacles.append(
-            " with ".join([function, *_settings_on(config, tuple(translate.ACTIVATION_SETTINGS.values()))])
-        )
+        obstacles.append(" with ".join([function, *settings_on(config, tuple(translate.ACTIVATION_SETTINGS.values()))]))
     if (option(config, "expert_gtp_weight_remat_size") or 1) > 1:
         obstacles.append("expert_gtp_weight_remat_size")
     if config.fine_grained_activation_offloading:
@@ -163,9 +148,9 @@ def against_experts(config: TransformerConfig) -> list[str]:
         obstacles += [f"offload_modules={part}" for part in offloaded]
     args = trainer_args()
     if option(args, "use_megatron_fsdp"):  # It then gathers weights for backward in hooks on the linear modules.
-        obstacles += [f"use_megatron_fsdp with {setting}" for setting in _settings_on(config, _SPLIT_BACKWARD)]
+        obstacles += [f"use_megatron_fsdp with {setting}" for setting in settings_on(config, _SPLIT_BACKWARD)]
     # This reads the arguments of the linear modules, which our experts never call.
-    return obstacles + _settings_on(args, ("save_tokens_per_expert_interval",))
+    return obstacles + settings_on(args, ("save_tokens_per_expert_interval",))
 
 
 def give_way(key: str, chosen: str, obstacles: list[str]) -> str:
@@ -182,10 +167,6 @@ def give_way(key: str, chosen: str, obstacles: list[str]) -> str:
 def _note_lapsed(part: str, settings: list[str]) -> None:
     for setting in settings:
         log_once(f"Megatron's {setting} has no effect on our {part}.")
-
-
-def _settings_on(config: Any, names: tuple[str, ...]) -> list[str]:
-    return [f"{name}={option(config, name)}" for name in names if option(config, name)]
 
 
 def _check_shape(options: MoEConfig, config: TransformerConfig) -> None:
@@ -228,16 +209,3 @@ def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
     }
     if names := [name for name, differs in superseded.items() if differs]:
         warn_once(f"The MoEConfig takes the place of Megatron's {', '.join(names)}.")
-
-
-def against_monitor(config: TransformerConfig, stock_router: bool) -> list[str]:
-    """The settings under which `RoutingWatch` would count nothing, or the wrong routes."""
-    # The overlapped schedule never calls the model's forward.
-    obstacles = _settings_on(config, ("overlap_moe_expert_parallel_comm",))
-    obstacles += ["cuda_graph_impl over the router"] * graphs_router(config)
-    beyond_top_k = config.moe_router_load_balancing_type in ("sinkhorn", "quantile_balancing") or _settings_on(
-        config, ("moe_num_hash_layers", "moe_enable_routing_replay")
-    )
-    if stock_router and beyond_top_k and config.moe_expert_capacity_factor is not None:
-        obstacles.append("moe_expert_capacity_factor, which shows the requested routes of top-k routing only")
-    return obstacles

@@ -15,6 +15,7 @@ from moe_plugin.megatron.compat.versions import FUSED_SWIGLU_CLAMPS, PER_TOKEN_W
 from moe_plugin.notices import warn_once
 
 SCOPES: dict[str, Scope] = {"aux_loss": "microbatch", "seq_aux_loss": "instance", "global_aux_loss": "online_global"}
+SELECTING = ("sinkhorn", "quantile_balancing")  # Megatron's router balances these in its selection, with no loss.
 _ACTIVATIONS: dict[tuple[Any, bool], Activation] = {
     (F.silu, True): "swiglu",
     (F.gelu, True): "geglu",
@@ -125,11 +126,11 @@ def stock_losses(config: TransformerConfig) -> dict[str, float]:
     if isinstance(kinds, str):
         kinds, coefficients = [kinds], [coefficients]
     for kind in kinds:
-        if kind not in (*SCOPES, "none"):
+        if kind not in (*SCOPES, *SELECTING, "none"):
             raise ConfigError(
                 f"is not supported; use {', '.join(SCOPES)} or none.", "moe_router_load_balancing_type", kind
             )
-    return {kind: coeff for kind, coeff in zip(kinds, coefficients, strict=True) if kind != "none" and coeff}
+    return {kind: coeff for kind, coeff in zip(kinds, coefficients, strict=True) if kind in SCOPES and coeff}
 
 
 def balance_of(config: TransformerConfig) -> Balance:

@@ -7,21 +7,16 @@ from megatron.core.transformer import TransformerConfig
 
 from moe_plugin.config import MoEConfig
 from moe_plugin.megatron.adoption import translate
-from moe_plugin.megatron.adoption.choice import PARTS, Adoption
+from moe_plugin.megatron.adoption.choice import Adoption
+from moe_plugin.megatron.adoption.dispatcher import describe_dispatcher
 from moe_plugin.megatron.adoption.experts import describe_kernels
-from moe_plugin.megatron.compat.versions import graphs_router
+from moe_plugin.megatron.adoption.router import needs_our_router, reasons_to_keep
+from moe_plugin.megatron.compat.versions import settings_on
 
 
 def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
-    """`monitor` says what became of the monitor, and `watched` whether it runs."""
-    rows = [(part, _part(adoption, part, config)) for part in PARTS] + ([("monitor", monitor)] if monitor else [])
-    step = f"the {adoption.step.capitalize()} step" if adoption.ours or watched else "no step: the job runs as stock"
-    lines = [f"moe-plugin takes {step}.", *_table(rows, "")]
-    if graphs_router(config):
-        lines.append(
-            "Our router and the monitor cannot run inside Megatron's CUDA graphs. To go further, capture attention "
-            "alone: --cuda-graph-impl transformer_engine --cuda-graph-modules attn."
-        )
+    """`monitor` says what became of the monitor, and `watched` whether it runs. The verdict itself comes last."""
+    lines: list[str] = []
     if adoption.options is not None:
         derived = translate.config_from_megatron(config)
         lines += ["The job's flags map to:", *_table(_mapped(derived, config), "-> ")]
@@ -30,11 +25,17 @@ def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None 
         changed = [key for key in after if after[key] != before.get(key) and not key.startswith(unmathematical)]
         lines.append("Changed on request:" if changed else "The job's score, merge and balance strength stay.")
         lines += _table([(f"{key}={before.get(key)}", str(after[key])) for key in changed], "-> ")
-        lines += _remaining_differences(adoption.options, config)
-    return "\n".join(lines)
+        lines += _remaining_differences(adoption.options, adoption.router, config)
+    rows = [("router", _router(adoption, config)), ("balancing", _balancing(adoption))]
+    rows += [("capacity", _capacity(adoption, config)), ("dispatcher", _dispatcher(adoption, config))]
+    rows += [("experts", _experts(adoption, config))] + ([("monitor", monitor)] if monitor else [])
+    step = f"the {adoption.step.capitalize()} step" if adoption.options or watched else "no step: the job runs as stock"
+    if "dispatcher" in adoption.ours and adoption.step != "compute":
+        step += ", with our dispatcher"
+    return "\n".join([*lines, f"moe-plugin takes {step}.", *_table(rows, "")])
 
 
-def _remaining_differences(ours: MoEConfig, config: TransformerConfig) -> list[str]:
+def _remaining_differences(ours: MoEConfig, router: str, config: TransformerConfig) -> list[str]:
     notes = {
         "Our balance loss counts the routes that were requested; stock's ignores the bias and the group limit.": (
             ours.balance.losses and (ours.bias.moves or ours.bias.frozen or ours.num_groups > 1)
@@ -43,23 +44,54 @@ def _remaining_differences(ours: MoEConfig, config: TransformerConfig) -> list[s
             ours.bias.moves and config.moe_expert_capacity_factor is not None
         ),
         "Our router computes in fp32, as stock's does with --moe-router-dtype fp32.": (
-            config.params_dtype.itemsize < 4 and config.moe_router_dtype is None
+            router == "ours" and config.params_dtype.itemsize < 4 and config.moe_router_dtype is None
         ),
     }
     return [note for note, applies in notes.items() if applies]
 
 
-def _part(adoption: Adoption, part: str, config: TransformerConfig) -> str:
-    kind = getattr(adoption.options, part, "")
-    if part == "experts" and adoption.keeps_engine:
+def _router(adoption: Adoption, config: TransformerConfig) -> str:
+    kept = reasons_to_keep(config, keep_fusion=True)
+    if adoption.options is not None and adoption.router == "ours":
+        needs = needs_our_router(adoption.options, config)
+        return f"ours, since Megatron's cannot honour {needs[0]}" if needs else "ours"
+    return "Megatron's" + (_held_back(adoption, "router") or f", which keeps its {' and its '.join(kept)}" * bool(kept))
+
+
+def _balancing(adoption: Adoption) -> str:
+    if adoption.options is None:
+        return "Megatron's" + _held_back(adoption, "balancing")
+    terms = [f"{term} loss" for term in adoption.options.loss_terms] + ["bias"] * adoption.options.bias.in_use
+    return f"ours ({', '.join(terms) or 'no loss and no bias'})"
+
+
+def _capacity(adoption: Adoption, config: TransformerConfig) -> str:
+    if adoption.options is not None and (capacity := adoption.options.capacity).policy != "dropless":
+        before = "" if "dispatcher" in adoption.ours else ", before Megatron's dispatcher"
+        return f"ours ({capacity.policy}, factor {capacity.factor:g}){before}"
+    theirs = settings_on(config, ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"))
+    return f"Megatron's ({', '.join(theirs)})" if theirs else "none"
+
+
+def _dispatcher(adoption: Adoption, config: TransformerConfig) -> str:
+    if adoption.options is not None and "dispatcher" in adoption.ours:
+        return f"ours ({describe_dispatcher(adoption.options, config)})"
+    kind = config.moe_token_dispatcher_type
+    backend = f" on {config.moe_flex_dispatcher_backend}" if kind == "flex" else ""
+    return f"Megatron's ({kind}{backend}){_held_back(adoption, 'dispatcher')}"
+
+
+def _experts(adoption: Adoption, config: TransformerConfig) -> str:
+    if adoption.keeps_engine:
         return f"Transformer Engine's, since {adoption.keeps_engine}"
-    if part == "experts" and part in adoption.ours and adoption.options:
+    if adoption.options is not None and "experts" in adoption.ours:
         return f"ours {describe_kernels(adoption.options, config)}"
-    if part in adoption.ours:
-        return f"ours ({kind})" if kind else "ours"
-    if part in adoption.held_back:
-        return "Megatron's, held back by " + "; ".join(adoption.held_back[part])
-    return "Transformer Engine's" if kind == "transformer_engine" else "Megatron's"
+    by_name = adoption.options is not None and adoption.options.experts == "transformer_engine"
+    return "Transformer Engine's" if by_name else "Megatron's" + _held_back(adoption, "experts")
+
+
+def _held_back(adoption: Adoption, part: str) -> str:
+    return ", held back by " + "; ".join(adoption.held_back[part]) if part in adoption.held_back else ""
 
 
 def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]:

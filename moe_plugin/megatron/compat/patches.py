@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 
@@ -17,6 +18,25 @@ def intercept_routing(router: Any, wrapper: Callable[..., Any] | None) -> None:
     vars(router).pop("routing", None)
     if wrapper is not None:
         router.routing = _Intercepted(wrapper, router.routing)
+
+
+def turn_off_stock_balancing(router: Any, needs_bias: bool) -> None:
+    """Stop one stock router's balance losses, z-loss and bias update. It goes on selecting with its bias.
+
+    All versions: the config is shared with the trainer, whose logs and checkpoints must go on describing the job.
+    """
+    if router.routing_type not in ("sinkhorn", "quantile_balancing"):  # Those are ways to select, and have no loss.
+        router.routing_type = "none"
+    router.apply_z_loss = _without_z_loss
+    router.enable_expert_bias = False  # Its counts stay at zero, for which `finalize_model_grads` moves no bias.
+    if needs_bias and router.expert_bias is None and not getattr(router, "is_hash_layer", False):
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else "cpu"
+        del router.expert_bias
+        router.register_buffer("expert_bias", torch.zeros(len(router.weight), dtype=torch.float32, device=device))
+
+
+def _without_z_loss(logits: Any, padding_mask: Any = None) -> Any:
+    return logits
 
 
 class _Intercepted(functools.partial[Any]):
@@ -33,10 +53,19 @@ def config_of_running_schedule() -> TransformerConfig | None:
     All versions: a layer that a bare `install` built has no other way to it than the call stack, since hybrid,
     heterogeneous and some multi-token prediction layers are built from copies of the model's config.
     """
+    return _variable_of_schedule("config", TransformerConfig)
+
+
+def microbatches_of_running_schedule() -> int | None:
+    """Likewise, since `finalize_model_grads_func` is not told."""
+    return _variable_of_schedule("num_microbatches", int)
+
+
+def _variable_of_schedule(name: str, kind: type) -> Any:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         in_schedule = frame.f_globals.get("__name__", "").startswith("megatron.core.pipeline_parallel.")
-        if in_schedule and isinstance(config := frame.f_locals.get("config"), TransformerConfig):
-            return config
+        if in_schedule and isinstance(value := frame.f_locals.get(name), kind):
+            return value
         frame = frame.f_back
     return None

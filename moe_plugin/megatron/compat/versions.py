@@ -25,10 +25,16 @@ def option(config: Any, name: str) -> Any:
     return getattr(config, name, None)
 
 
+def settings_on(config: Any, names: tuple[str, ...]) -> list[str]:
+    return [f"{name}={option(config, name)}" for name in names if option(config, name)]
+
+
 def graphed_modules(config: TransformerConfig) -> list[str]:
     """The names of the parts that CUDA graphs capture; "full" for whole layers."""
     if option(config, "cuda_graph_impl") in (None, "none"):
         return []
+    if config.cuda_graph_impl == "full_iteration":  # Before 0.18 that was a scope of the local implementation.
+        return ["full_iteration"]
     parts = option(config, "cuda_graph_modules") or option(config, "cuda_graph_scope") or "full"
     return parts.split(",") if isinstance(parts, str) else [getattr(part, "name", part) for part in parts]
 
@@ -36,6 +42,15 @@ def graphed_modules(config: TransformerConfig) -> list[str]:
 def graphs_router(config: TransformerConfig) -> bool:
     """Whether a CUDA graph holds the router. A replayed graph runs none of the Python that counts routes."""
     return any(part.startswith(("moe", "full")) for part in graphed_modules(config))
+
+
+def wraps_whole_steps(config: TransformerConfig) -> bool:
+    """Whether the trainer replays a whole step from one graph, or may run a step's microbatches twice."""
+    return "full_iteration" in graphed_modules(config) or may_rerun(config)
+
+
+def may_rerun(config: TransformerConfig) -> bool:
+    return option(config, "moe_expert_rank_capacity_factor") is not None
 
 
 def has_contiguous_context(config: TransformerConfig) -> bool:
@@ -99,6 +114,8 @@ MTP_ALLOWS_NO_LABELS = _RELEASE >= (0, 21)
 HIDES_MTP = _RELEASE == (0, 17)
 # Before recompute had a module of its own, its block method gave the padding mask to the recomputed layers alone.
 BLOCK_RECOMPUTE_KEEPS_PADDING = importlib.util.find_spec("megatron.core.recompute") is not None
+# The flex dispatcher of 0.21 takes the experts `[T,K]` as well as a boolean map.
+FLEX_TAKES_INDICES = _RELEASE >= (0, 21)
 # Older versions give the packed sequence's boundaries to attention alone.
 MOE_SEES_PACKING = accepts(MoELayer.forward, "packed_seq_params")
 # 0.16's fused SwiGLU ignores activation_func_clamp_value.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -13,7 +14,6 @@ from moe_plugin.backend import row_backend
 from moe_plugin.dispatch.protocol import Transfer, Work
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
-from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import SlotOrder, gather_rows, sum_rows
 
@@ -36,7 +36,7 @@ class DispatcherAdapter(MoETokenDispatcher):
         config: TransformerConfig,
         pg_collection: ProcessGroupCollection,
         transport: Transport,
-        router: PluginRouter,
+        router: Any,  # ours or stock; it holds the `ticket` of its latest call
         shared: Callable[[Tensor], Tensor | None],
         experts: nn.Module,
     ) -> None:

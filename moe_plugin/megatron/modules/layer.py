@@ -1,4 +1,4 @@
-"""Megatron's MoE layer with our router and, where the options say so, our dispatcher and experts."""
+"""Megatron's MoE layer with our balancing and, where asked, our router, capacity, dispatcher and experts."""
 
 import copy
 import dataclasses
@@ -17,12 +17,16 @@ from torch import Tensor
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.adoption.router import RouterChoice, choose_router
 from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin.megatron.compat.dispatchers import accept_missing_routes
+from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
 from moe_plugin.megatron.modules.experts import accept_other_names, class_of, with_our_kernels
 from moe_plugin.megatron.modules.registered import RegisteredExperts
 from moe_plugin.megatron.modules.router import PluginRouter
+from moe_plugin.megatron.modules.stock_router import balance_stock_router, number_stock_router
 from moe_plugin.megatron.modules.tokens import PackingRelay
 
 
@@ -35,6 +39,7 @@ class PluginMoELayer(MoELayer):
         submodules: MoESubmodules,
         *,
         options: MoEConfig,
+        router: RouterChoice = "auto",
         groups: ProcessGroupCollection | None = None,
         relay: PackingRelay | None = None,
         check_checkpoints: bool = True,
@@ -42,15 +47,22 @@ class PluginMoELayer(MoELayer):
         pg_collection: ProcessGroupCollection | None = None,
         **kwargs: Any,
     ) -> None:
-        options = resolve(options, config, engine=not adopted and _is_engines(submodules.experts))
+        router = choose_router(options, config, router)
+        options = resolve(options, config, router=router, engine=not adopted and _is_engines(submodules.experts))
         groups = pg_collection or groups or get_default_pg_collection()
         stock_dispatcher = options.dispatcher == "megatron"
-        parts = dataclasses.replace(
-            submodules,
-            # The router keeps the config object that the layer was given, not the copy below.
-            router=lambda **given: PluginRouter(**given | {"config": config}, options=options, relay=relay),
-            experts=_experts(options, submodules),
-        )
+        capped = stock_dispatcher and options.capacity.policy != "dropless"
+        capacity = MapCapacity(options, config, groups) if capped else None
+
+        def build_router(**given: Any) -> Any:
+            given["config"] = config  # The router keeps the object that the layer was given, not the copy below.
+            if router == "ours":
+                return PluginRouter(**given, options=options, relay=relay, capacity=capacity)
+            stock = submodules.router(**given)
+            balance_stock_router(stock, options, relay, capacity, kwargs.get("is_mtp_layer", False))
+            return stock
+
+        parts = dataclasses.replace(submodules, router=build_router, experts=_experts(options, submodules))
         built_with = config
         if config.moe_shared_expert_overlap and not stock_dispatcher:
             # Our dispatchers overlap it anyway, and this flag would leave its tensor collectives to Megatron's.
@@ -64,6 +76,11 @@ class PluginMoELayer(MoELayer):
         if isinstance(self.experts, SequentialMLP | TEGroupedMLP):
             self.experts.register_load_state_dict_pre_hook(accept_other_names)
         self.scales, self.check_checkpoints = options.scales, check_checkpoints
+        self.capacity, self._built_with = capacity, options
+        if capacity is not None:
+            accept_missing_routes(self.token_dispatcher, options.capacity.factor)
+        if self.layer_number is not None:
+            self.set_layer_number(self.layer_number)
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
             shared = self._scaled_shared
@@ -72,7 +89,12 @@ class PluginMoELayer(MoELayer):
     @property
     def options(self) -> MoEConfig:
         """With the changes that callbacks have made, so that checkpoints record those."""
-        return self.router.options
+        return self._built_with if getattr(self.router, "is_hash_layer", False) else self.router.balancer.options
+
+    def set_layer_number(self, layer_number: int) -> None:
+        super().set_layer_number(layer_number)
+        if not isinstance(self.router, PluginRouter):
+            number_stock_router(self.router)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: dict[str, Any] | None = None

@@ -10,13 +10,12 @@ from megatron.core.transformer.moe.moe_utils import apply_random_logits, apply_r
 from torch import Tensor, nn
 
 from moe_plugin.balancing.calls import Admitted
-from moe_plugin.balancing.scopes import Documents
 from moe_plugin.config import MoEConfig
-from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
-from moe_plugin.megatron.adoption.support import keeps_whole_samples
-from moe_plugin.megatron.compat.versions import BLOCK_RECOMPUTE_KEEPS_PADDING, option
-from moe_plugin.megatron.modules.tokens import PackingRelay, TokenLayout
+from moe_plugin.megatron.compat.versions import option
+from moe_plugin.megatron.modules.capacity import MapCapacity
+from moe_plugin.megatron.modules.microbatch import MicrobatchReader
+from moe_plugin.megatron.modules.tokens import PackingRelay
 from moe_plugin.megatron.training.loop import MegatronHost
 from moe_plugin.routing.autograd import report_admission
 from moe_plugin.routing.router import RequestedRoutes, Router
@@ -29,22 +28,27 @@ BIAS_KEY = "expert_bias"
 class PluginRouter(Router):
     """Returns `(weights, experts)`: compact `[T,K]` for our dispatchers, dense `[T,N]` for Megatron's."""
 
+    capacity: MapCapacity | None
+
     def __init__(
         self,
         *,
         options: MoEConfig,
         relay: PackingRelay | None,
+        capacity: MapCapacity | None,
         config: TransformerConfig,
         pg_collection: ProcessGroupCollection,
         is_mtp_layer: bool = False,
         **_: Any,
     ) -> None:
         groups = TokenGroups(pg_collection.tp_cp, pg_collection.tp_dp_cp)
-        super().__init__(options, MegatronHost(config, groups, is_mtp_layer))
-        self.config, self.relay, self.is_mtp_layer = config, relay, is_mtp_layer
+        host = MegatronHost(config, groups, is_mtp_layer)
+        super().__init__(options, host)
+        self.host = host
+        self.config, self.is_mtp_layer = config, is_mtp_layer
+        vars(self)["capacity"] = capacity  # It is a child of the layer.
         self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
-        self.layout = TokenLayout.of(config, self.tp_group, self.cp_group)
-        self.whole_samples = keeps_whole_samples(config)
+        self.reader = MicrobatchReader(config, self.tp_group, self.cp_group, relay)
         self.frozen_expert_bias = False  # Megatron's own switch, which its fine-tuning tools set.
         self.ticket: Tensor | None = None  # The latest call's, since Megatron's stages pass on bare tensors.
         self.layer_number: int | None = None
@@ -64,7 +68,7 @@ class PluginRouter(Router):
 
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
-        self.balancer.name = f"{'mtp' if self.is_mtp_layer else 'layers'}.{layer_number - 1}"
+        self.balancer.name = layer_name(self)
 
     def forward(  # type: ignore[override]
         self,
@@ -76,8 +80,9 @@ class PluginRouter(Router):
         """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
         if (jitter := self.config.moe_input_jitter_eps) is not None:
             hidden = hidden * torch.empty_like(hidden).uniform_(1 - jitter, 1 + jitter)
-        padding = None if padding_mask is None else self._padding(padding_mask, hidden)
-        documents = self._documents(hidden, packed_seq_params)
+        padding = None if padding_mask is None else self.reader.padding(padding_mask, hidden, self.training)
+        documents = self.reader.documents(self.options, hidden, packed_seq_params)
+        self.host.note_forward(self, hidden.shape[0] * hidden.shape[1], padding is not None)
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
         if self.options.dispatcher == "megatron":
             return self._dense(routes, hidden.shape[:-1])
@@ -89,35 +94,6 @@ class PluginRouter(Router):
         logits = logits if self.bias is None else logits + self.bias
         return apply_random_logits(logits) if self.config.moe_router_force_load_balancing else logits
 
-    def _documents(self, hidden: Tensor, packing: PackedSeqParams | None) -> Documents | None:
-        """Only the instance scope needs them."""
-        scopes = self.options.loss_terms.keys()
-        if getattr(packing, "local_cp_size", None) and scopes & {"instance", "microbatch"}:
-            raise ConfigError(
-                "The instance and microbatch scopes need fixed context groups; turn dynamic context parallelism off."
-            )
-        if "instance" not in scopes:
-            return None
-        return self.layout.documents(hidden, None if self.whole_samples else packing or self._relayed_packing())
-
-    def _relayed_packing(self) -> PackedSeqParams | None:
-        packing = self.relay.packing if self.relay else None
-        if packing and self.config.recompute_granularity == "selective" and "moe" in self.config.recompute_modules:
-            raise ConfigError(
-                "This Megatron-Core does not tell a recomputed MoE layer where packed documents end, which the "
-                "instance scope needs; take moe out of recompute_modules, or upgrade Megatron-Core."
-            )
-        return packing
-
-    def _padding(self, mask: Tensor, hidden: Tensor) -> Tensor:
-        by_block = self.config.recompute_granularity == "full" and self.config.recompute_method == "block"
-        if by_block and self.training and not BLOCK_RECOMPUTE_KEEPS_PADDING:
-            raise ConfigError(
-                "Under recompute_method=block, this Megatron-Core withholds padding_mask from the layers that it does "
-                "not recompute; set recompute_method=uniform, or upgrade Megatron-Core."
-            )
-        return self.layout.padding(mask, hidden)
-
     def _dense(self, routes: RequestedRoutes, shape: torch.Size) -> tuple[Tensor, Tensor]:
         assert routes.ticket is not None
         config, experts = self.config, routes.experts
@@ -125,6 +101,8 @@ class PluginRouter(Router):
         filler = torch.arange(experts.numel(), device=experts.device).view_as(experts) % config.num_moe_experts
         experts = torch.where(experts < 0, filler, experts)
         weights = routes.weights.new_zeros(len(experts), config.num_moe_experts).scatter(1, experts, routes.weights)
+        if self.capacity is not None:
+            return self.capacity(routes, weights, torch.bool, shape)
         chosen = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, experts, True)
         if config.moe_expert_capacity_factor is None:
             return weights, report_admission(routes.ticket, chosen, Admitted(shape))
@@ -138,6 +116,10 @@ class PluginRouter(Router):
             pad_to_capacity=config.moe_pad_expert_input_to_capacity,
         )
         return weights, report_admission(routes.ticket, kept, admitted_by_map(routes.experts, kept, shape))
+
+
+def layer_name(router: Any) -> str:
+    return f"{'mtp' if router.is_mtp_layer else 'layers'}.{router.layer_number - 1}"
 
 
 def admitted_by_map(experts: Tensor, kept: Tensor, shape: torch.Size) -> Admitted:

@@ -14,7 +14,7 @@ from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.names import POSITION_BINS
 from moe_plugin.diagnostics.watched import WatchedLayer, capacity_of, describe, widths_of
-from moe_plugin.megatron.modules.router import PluginRouter
+from moe_plugin.megatron.modules.layer import PluginMoELayer
 from moe_plugin.megatron.modules.tokens import TokenLayout
 from moe_plugin.megatron.monitor.mtp import PredictionLoss, predicts_further_tokens
 from moe_plugin.megatron.monitor.stock import StockWatcher, stock_options
@@ -25,18 +25,19 @@ class MegatronMonitor(Monitor):
         super().__init__(folder, **options)
         self._watchers: dict[str, StockWatcher] = {}
         self._predictions: list[PredictionLoss] = []
+        self._marked_losses: Tensor | None = None
 
     @override
     def _watched(self, path: str, module: Any) -> WatchedLayer | None:
         if not isinstance(module, MoELayer):
             return super()._watched(path, module)
-        router, config, ours = module.router, module.config, isinstance(module.router, PluginRouter)
+        router, config, ours = module.router, module.config, isinstance(module, PluginMoELayer)
         name = self._name(path, router)
-        options = router.options if ours else stock_options(config)
+        options = module.options if ours else stock_options(config)
         balancer = router.balancer if ours else self._watchers.setdefault(name, StockWatcher(router, options)).balancer
         capacity: dict[str, Any] = {}
-        if ours and module.transport is not None:
-            capacity = capacity_of(module.transport)
+        if ours and (admitting := module.transport or module.capacity) is not None:
+            capacity = capacity_of(admitting)
         elif (factor := config.moe_expert_capacity_factor) is not None:
             capacity = {"policy": "megatron", "factor": factor, "order": config.moe_token_drop_policy}
         layer = describe(name, options, balancer, module.ep_group, **capacity)
@@ -59,9 +60,26 @@ class MegatronMonitor(Monitor):
         for module in filter(predicts_further_tokens, self._models[-1].modules()):
             self._predictions.append(PredictionLoss(module, functools.partial(self.add_loss, term="mtp")))
 
+    @property
+    def watching(self) -> Step:
+        """The balancers that watch stock routers. They lie outside the model, so the monitor ends their steps."""
+        return Step({name: watcher.balancer for name, watcher in self._watchers.items()})
+
+    def mark(self) -> None:
+        """Between steps: remember what has been counted, for `restart_step`."""
+        self._queue.mark()
+        self._marked_losses = None if self._losses is None else self._losses.clone()
+
+    def restart_step(self) -> None:
+        """Forget all that was counted since `mark`."""
+        self.watching.restart()
+        self._queue.revert()
+        if self._losses is not None:
+            self._losses.zero_().add_(0 if self._marked_losses is None else self._marked_losses)
+
     @override
     def end_step(self, step: int, loss: Tensor | float | None = None) -> Interval | None:
-        Step({name: watcher.balancer for name, watcher in self._watchers.items()}).end()
+        self.watching.end()
         return super().end_step(step, loss)
 
     @override

@@ -7,6 +7,8 @@ import torch
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch import Tensor
 
+from moe_plugin.megatron.compat.graphs import hook_overlapped_losses
+
 
 def predicts_further_tokens(module: Any) -> bool:
     """Whether `module` is a model's last chunk, and computes those losses."""
@@ -19,10 +21,12 @@ class PredictionLoss:
     def __init__(self, model: Any, report: Callable[[Tensor, Tensor], None]) -> None:
         self._report = report
         self._earlier: Tensor | None = None
-        self._hooks = [
-            model.register_forward_pre_hook(self._before),
-            model.register_forward_hook(self._after, always_call=True),
-        ]
+        self._hooks: list[Any] = []
+        if model.config.overlap_moe_expert_parallel_comm:
+            self._hooks.append(hook_overlapped_losses(model, self._before, self._after))
+        else:
+            self._hooks.append(model.register_forward_pre_hook(self._before))
+            self._hooks.append(model.register_forward_hook(self._after, always_call=True))
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.diagnostics.interval import Interval
-from moe_plugin.megatron.compat.versions import trainer_iteration, trainer_writers
+from moe_plugin.megatron.compat.graphs import hook_overlapped_losses, hook_overlapped_start
+from moe_plugin.megatron.compat.versions import may_rerun, trainer_iteration, trainer_writers
 from moe_plugin.megatron.monitor.monitor import MegatronMonitor
-from moe_plugin.megatron.training.loop import end_of_step
+from moe_plugin.megatron.training.counted import require_counted
+from moe_plugin.megatron.training.loop import Listener, end_of_step, end_outside_whole_steps
 
 
 class RoutingWatch:
@@ -41,13 +43,21 @@ class RoutingWatch:
         self.writer, self.wandb, self.on_alarm, self.step = writer, wandb, on_alarm, step
         self._monitor = MegatronMonitor(folder, **options)
         self._hooks: list[Any] = []
-        self._in_step = False
+        self._may_rerun = False
+        self._listener = Listener(self._end_step, self._monitor.restart_step)
 
     def attach(self, model: nn.Module | Sequence[nn.Module]) -> None:
         """`model` is a chunk or a list of chunks, wrapped or not. Stages without MoE layers attach theirs too."""
         self._monitor.attach(model)
         for chunk in [model] if isinstance(model, nn.Module) else model:
-            self._hooks.append(chunk.register_forward_hook(self._after_forward, with_kwargs=True))
+            config = get_model_config(chunk)
+            end_outside_whole_steps(config)
+            self._may_rerun |= may_rerun(config)
+            if config.overlap_moe_expert_parallel_comm:
+                self._hooks.append(hook_overlapped_start(chunk, self._join_step))
+                self._hooks.append(hook_overlapped_losses(chunk, None, self._after_forward))
+            else:
+                self._hooks.append(chunk.register_forward_hook(self._after_forward, with_kwargs=True))
 
     def close(self) -> None:
         """Record the steps since the last interval, and leave the model as it was."""
@@ -55,11 +65,14 @@ class RoutingWatch:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def _join_step(self, chunk: nn.Module, *_: Any) -> None:
+        if chunk.training and torch.is_grad_enabled():
+            end_of_step(get_model_config(chunk)).add_listener(self._listener)
+
     def _after_forward(self, chunk: nn.Module, _: Any, keywords: dict[str, Any], output: Any) -> None:
         if not (chunk.training and torch.is_grad_enabled()):
             return
-        self._in_step = True
-        end_of_step(get_model_config(chunk)).add_listener(self._end_step)
+        self._join_step(chunk)
         labels = keywords.get("labels")
         if isinstance(output, Tensor) and output.requires_grad and labels is not None and output.shape == labels.shape:
             losses = output.detach()
@@ -71,12 +84,17 @@ class RoutingWatch:
         tokens = counted.sum()
         self._monitor.add_loss(losses.where(counted, 0).sum(dtype=torch.float64) / tokens.clamp(min=1), tokens)
 
-    def _end_step(self) -> None:
-        if self._in_step:  # Wrappers around `finalize_model_grads_func` can lead here twice.
-            self._in_step = False
-            taken = trainer_iteration()
-            self.step = (self.step if taken is None else taken) + 1
-            self._publish(self._monitor.end_step(self.step))
+    def _end_step(self, microbatches: int | None) -> None:
+        if not self._hooks:  # It has been closed.
+            return
+        if microbatches is not None:
+            require_counted(self._monitor.watching.balancers, microbatches)
+        taken = trainer_iteration()
+        self.step = (self.step if taken is None else taken) + 1
+        interval = self._monitor.end_step(self.step)
+        if self._may_rerun:
+            self._monitor.mark()
+        self._publish(interval)
 
     def _publish(self, interval: Interval | None) -> None:
         if interval is None:

@@ -25,7 +25,7 @@ def track(config: TransformerConfig, router: Any, report: LayerReport, microbatc
     if layer is None:
         return
     if router.is_mtp_layer:
-        layer = layers + min(router.mtp_layer_number or layer, depths)
+        layer = layers + min(getattr(router, "mtp_layer_number", None) or layer, depths)
     if TRACKER_COUNTS_MTP or config.pipeline_model_parallel_size == 1:
         layers += depths
     for name, term in _terms(config, report).items():

@@ -9,21 +9,19 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.megatron import RoutingWatch
-from moe_plugin.megatron.adoption.support import against_monitor
+from moe_plugin.megatron.adoption.router import against_counting
 from moe_plugin.megatron.compat.trainer import set_trainer_flag
 from moe_plugin.notices import warn_once
 from moe_plugin_recipes.launch.settings import Monitor
 
 
-def monitor_folder(
-    monitor: Monitor, args: Any, config: TransformerConfig, stock_router: bool
-) -> tuple[Path | None, str]:
+def monitor_folder(monitor: Monitor, args: Any, config: TransformerConfig) -> tuple[Path | None, str]:
     """Where the monitor writes, if it runs, and that in words."""
     if monitor.enabled is False:
         return None, "off"
     if monitor.checkpoint and not args.save:
         raise ConfigError("monitor.checkpoint needs a job that saves checkpoints; give --save.")
-    obstacles, parent = against_monitor(config, stock_router), args.save or args.tensorboard_dir
+    obstacles, parent = against_counting(config), args.save or args.tensorboard_dir
     if obstacles and monitor.asked_for:
         raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or drop the monitor.* keys.")
     if obstacles:

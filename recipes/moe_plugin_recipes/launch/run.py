@@ -42,8 +42,9 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
     if not torch.cuda.is_available():
         run_on_cpu()
     args, run = read_job(flags, settings.dry_run)
-    takeover = Takeover(settings, foreign_parts(run.model.transformer_layer_spec))
+    takeover = Takeover(settings, foreign_parts(run.model.transformer_layer_spec, settings.router))
     takeover.plan(run.model.transformer)
+    takeover.check_checkpoint()
     if settings.dry_run:
         takeover.print_verdict()
         return

@@ -41,7 +41,8 @@ class Monitor(Monitoring):
 
 @dataclass(frozen=True)
 class Settings(Options):
-    step: Literal["auto", "watch", "route", "compute"] = "auto"
+    step: Literal["auto", "watch", "balance", "route", "compute"] = "auto"
+    router: Literal["auto", "ours", "megatron"] = "auto"
     moe: dict[str, Any] = field(default_factory=dict)  # Changes to the `MoEConfig` that the job's flags give.
     monitor: Monitor = field(default_factory=Monitor)
     check_checkpoint: bool = True
@@ -61,8 +62,8 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         default=[],
-        help="step=auto|watch|route|compute; a recipe's moe.* and monitor.* keys, such as moe.dispatcher=alltoall; "
-        "monitor.folder=DIR; check_checkpoint=false; dry_run=true",
+        help="step=auto|watch|balance|route|compute; router=auto|ours|megatron; a recipe's moe.* and monitor.* keys, "
+        "such as moe.dispatcher=alltoall; monitor.folder=DIR; check_checkpoint=false; dry_run=true",
     )
     add_import(parser)
     return parser

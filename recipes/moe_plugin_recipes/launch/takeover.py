@@ -52,14 +52,24 @@ class Takeover:
             config,
             settings.moe,
             settings.step,
-            check_checkpoint=settings.check_checkpoint,
+            router=settings.router,
+            check_checkpoint=False,
             against_router=self._foreign,
         )
         adoption = self.job.adoption
         self.has_prepass = needs_prepass(adoption.options, args, config)
-        self._folder, monitor = monitor_folder(settings.monitor, args, config, "router" not in adoption.ours)
+        self._folder, monitor = monitor_folder(settings.monitor, args, config)
         self._verdict = describe(adoption, config, monitor, watched=self._folder is not None)
+        if self._planned is None:
+            self._by_flags = self.job.conventions
         self._planned = mathematics_of(config)
+
+    def check_checkpoint(self) -> None:
+        saved = self.job.saved.conventions
+        # A stock checkpoint has only the flags of its job, and so says nothing of what the script made of them.
+        if self.settings.check_checkpoint and saved is not None:
+            mine = self._by_flags if saved.selection is None else self.job.conventions
+            conventions.check(saved, mine, "check_checkpoint=false")
 
     def print_verdict(self) -> None:
         sys.stderr.flush()
@@ -69,6 +79,8 @@ class Takeover:
         config = trainer_config()
         if self._planned is None:
             self.plan(config)
+        if self.settings.dry_run:
+            self.check_checkpoint()
         self.print_verdict()
         if self.settings.dry_run:
             raise SystemExit(0)
@@ -84,12 +96,13 @@ class Takeover:
             return submodules
         if module is PluginMoELayer:
             raise ConfigError(SECOND_INSTALL)
-        foreign = foreign_parts(submodules)
+        foreign = foreign_parts(submodules, self.settings.router)
         if (foreign, mathematics_of(config)) != (self._foreign, self._planned):
             before, self._foreign = self._verdict, foreign
             self.plan(config)
             if self._verdict != before:
                 print_rank_0(f"The script's layers are not what its flags describe, so instead:\n{self._verdict}")
+        self.check_checkpoint()
         return self.job.installed(submodules)
 
     def during_setup(self) -> contextlib.AbstractContextManager[None]:
@@ -109,9 +122,14 @@ class Takeover:
 
     def schedule_for_step(self, model: list[Any], config: TransformerConfig, schedule: Schedule) -> Schedule:
         # Only now has the trainer assigned the `finalize_model_grads_func` that ours goes around.
-        end_of_step(config, attached=True)
+        end = end_of_step(config, attached=True)
         self._step.go_to(trainer_iteration() or 0)
-        return with_prepass(schedule) if self.has_prepass else schedule
+
+        def run(**keywords: Any) -> Any:
+            end.microbatches = keywords["num_microbatches"]
+            return (with_prepass(schedule) if self.has_prepass else schedule)(**keywords)
+
+        return run
 
     def between_steps(self, iteration: int, save_to: Callable[[Path], None]) -> None:
         if self._alarm is not None:

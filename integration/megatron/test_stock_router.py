@@ -1,0 +1,127 @@
+"""Our balancing on Megatron's own router, and our capacity before Megatron's own dispatchers, against the oracle."""
+
+from unittest import mock
+
+import pytest
+import torch
+from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe.router import TopKRouter
+
+from integration.cases import case_name, run_cases
+from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
+from integration.megatron.parity import RECOMPUTE, STOCK_SIGMOID, Trial, balanced, capacity, plugin_config
+from integration.megatron.training import make_batch
+from moe_plugin import Step
+from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron.compat.versions import FLEX_TAKES_INDICES
+from tests.compare import assert_close
+from tests.oracle import SCOPES
+
+STOCK_PARTS = {"dispatcher": "megatron", "experts": "megatron"}
+# Stock's own losses and bias update are on, so any of them that still ran would show.
+STOCK_BALANCING = {"moe_aux_loss_coeff": 0.4, "moe_z_loss_coeff": 0.3, "moe_router_enable_expert_bias": True}
+
+
+def every_scope(parts, padded, recompute):
+    start(tensor=2 if padded else 1, expert=2, expert_tensor=1)
+    parts, theirs = (STOCK_PARTS, STOCK_BALANCING) if parts == "stock" else ({}, {})
+    options = plugin_config(score="sigmoid", balance=balanced(*SCOPES), z_loss_coeff=0.05, bias={"rate": 0.01}, **parts)
+    trial = Trial(options, False, router="megatron", **STOCK_SIGMOID, **theirs, **RECOMPUTE[recompute])
+    assert {type(router) for router in trial.routers.values()} == {TopKRouter}
+    for number in range(2):
+        trial.check_step(make_batch(2, padded, seed=number))
+
+
+def capacity_before(dispatcher, router, policy, expert_tensor):
+    start(tensor=expert_tensor, expert=2 // expert_tensor)
+    padded = dispatcher == "allgather"
+    options = plugin_config(
+        score="sigmoid", balance=balanced("local"), capacity=capacity(policy, padded), **STOCK_PARTS
+    )
+    settings = STOCK_SIGMOID | {"moe_token_dispatcher_type": dispatcher, "moe_router_enable_expert_bias": True}
+    Trial(options, False, router=router, **settings).check_step(make_batch(2, padded))
+
+
+def flex_is_told_only_the_kept_routes(backend):
+    """The libraries that move the rows need GPUs. This runs Megatron's code up to its call of them."""
+    start(expert=2)
+    config = megatron_config(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend=backend)
+    options = config_from_megatron(config, capacity=capacity("rank"), experts="megatron")
+    with mock.patch.multiple(token_dispatcher, fused_dispatch=NotImplemented, hybrid_ep_dispatch=NotImplemented):
+        layer = moe_layer(config, options, router="megatron")
+    kept = []
+    layer.capacity.admission.register_forward_hook(lambda _, __, routes: kept.append(routes.experts))
+    x = torch.randn(LENGTH, 2, HIDDEN)
+    layer.preprocess(x, *layer.route(x))
+    manager, expected = layer.token_dispatcher._comm_manager, [set(row) - {-1} for row in kept[0].tolist()]
+    if backend == "deepep":
+        sent = [set(row) - {-1} for row in manager.token_indices.tolist()]
+    else:
+        sent = [set(row.nonzero().flatten().tolist()) for row in manager.routing_map]
+    assert sent == expected
+    dropped = torch.tensor(sum(TOP_K - len(row) for row in sent))
+    torch.distributed.all_reduce(dropped)
+    assert dropped > 0
+
+
+def other_selections_keep_stocks_mathematics(kind):
+    start(expert=2)
+    settings = {"moe_router_load_balancing_type": kind, "moe_z_loss_coeff": 0.1}
+    inputs = {}
+    if kind == "hash":
+        settings = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 32, "moe_aux_loss_coeff": 1.0}
+        inputs = {"input_ids": torch.arange(2 * LENGTH).view(2, LENGTH)}
+    config = megatron_config(**settings)
+    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, experts="megatron"))
+    ours.load_state_dict(stock.state_dict())
+    seed(torch.distributed.get_rank())
+    x, step = torch.randn(LENGTH, 2, HIDDEN), Step(ours)
+    step.begin()
+    for layer in (stock, ours):
+        layer(x, **inputs)[0].square().mean().backward()
+    (report,) = step.end().values()
+    assert type(ours.router) is TopKRouter and report.requested.sum() == 2 * 2 * LENGTH * TOP_K
+    for (name, mine), theirs in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert_close(mine.grad, theirs.grad, name=name)
+
+
+def either_router_loads_what_the_other_saved():
+    start()
+    config = megatron_config(**STOCK_SIGMOID)
+    options = plugin_config(score="sigmoid", bias={"rate": 0.01}, **STOCK_PARTS)
+    ours, stock, again = (moe_layer(config, options, router=router) for router in ("ours", "megatron", "ours"))
+    ours.router.balancer.bias.copy_(torch.linspace(-1, 1, EXPERTS))
+    stock.load_state_dict(ours.state_dict())
+    again.load_state_dict(stock.state_dict())
+    assert stock.sharded_state_dict().keys() == ours.sharded_state_dict().keys()
+    x = torch.randn(LENGTH, 2, HIDDEN)
+    with torch.no_grad():
+        for layer in (stock, again):
+            assert_close(layer(x)[0], ours(x)[0])
+
+
+CASES = [
+    (every_scope, "stock", False, "moe"),
+    (every_scope, "ours", False, "uniform"),
+    (capacity_before, "alltoall", "megatron", "rank", 1),
+    (capacity_before, "alltoall", "ours", "expert", 2),
+    (flex_is_told_only_the_kept_routes, "deepep"),
+    (flex_is_told_only_the_kept_routes, "hybridep"),
+    (other_selections_keep_stocks_mathematics, "sinkhorn"),
+    (either_router_loads_what_the_other_saved,),
+    (every_scope, "ours", True, "none"),
+    (every_scope, "stock", True, "none"),
+    (capacity_before, "allgather", "ours", "rank", 1),
+]
+if FLEX_TAKES_INDICES:  # Only 0.21 has these two.
+    CASES += [(other_selections_keep_stocks_mathematics, kind) for kind in ("hash", "quantile_balancing")]
+
+
+@pytest.fixture(scope="module")
+def faults():
+    return dict(zip(CASES, run_cases(2, CASES), strict=True))
+
+
+@pytest.mark.parametrize("case", CASES, ids=case_name)
+def test_on_two_ranks(faults, case):
+    assert faults[case] is None, faults[case]

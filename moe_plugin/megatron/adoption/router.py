@@ -1,0 +1,113 @@
+"""Which router a job gets, ours or Megatron's, and what rules out our balancing on either."""
+
+from typing import Literal
+
+from megatron.core.transformer import TransformerConfig
+
+from moe_plugin.config import MoEConfig
+from moe_plugin.config.schedules import ever_positive
+from moe_plugin.errors import ConfigError
+from moe_plugin.megatron.adoption import translate
+from moe_plugin.megatron.compat.versions import HIDES_MTP, graphs_router, option, settings_on, trainer_args
+
+RouterChoice = Literal["auto", "ours", "megatron"]
+
+# With these, Megatron's router, dispatcher and experts work as one.
+NEED_STOCK_PARTS = (
+    "batch_invariant_mode",
+    "init_model_with_meta_device",
+    "moe_megakernel_backend",
+    "moe_shortcut_connection",
+    "moe_virtual_expert_load_balance",
+)
+_AGAINST_OURS = (*NEED_STOCK_PARTS, "moe_enable_routing_replay", "moe_num_hash_layers", "moe_router_force_biased")
+_AGAINST_BALANCING = ("moe_training_matches_inference", "use_inference_optimized_layers")
+
+
+def choose_router(
+    options: MoEConfig, config: TransformerConfig, wanted: RouterChoice, *, keep_fusion: bool = False
+) -> Literal["ours", "megatron"]:
+    """`auto` takes ours, unless the job has a reason to keep Megatron's and `options` allow that."""
+    if obstacles := against_balancing(options, config):
+        raise ConfigError(f"Our balancing cannot honour Megatron's {obstacles[0]}; turn that off.")
+    against_ours, needs_ours = against_our_router(config), needs_our_router(options, config)
+    if wanted == "ours" and against_ours:
+        raise ConfigError(f"Our router cannot honour Megatron's {against_ours[0]}; turn that off, or keep Megatron's.")
+    if wanted == "megatron" and needs_ours:
+        raise ConfigError(f"Megatron's router cannot honour {needs_ours[0]}; drop that, or take our router.")
+    if against_ours and needs_ours:
+        raise ConfigError(
+            f"Our router cannot honour Megatron's {against_ours[0]}, and Megatron's cannot honour {needs_ours[0]}; "
+            "drop one of the two."
+        )
+    if wanted != "auto":
+        return wanted
+    return "megatron" if against_ours or (reasons_to_keep(config, keep_fusion) and not needs_ours) else "ours"
+
+
+def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
+    """What the job has tuned in Megatron's router, though ours could run."""
+    return ["fusion"] * bool(keep_fusion and config.moe_router_fusion) + ["CUDA graph"] * graphs_router(config)
+
+
+def against_our_router(config: TransformerConfig) -> list[str]:
+    args, obstacles = trainer_args(), settings_on(config, _AGAINST_OURS)
+    if config.moe_router_load_balancing_type in translate.SELECTING:
+        obstacles.append(f"moe_router_load_balancing_type={config.moe_router_load_balancing_type}")
+    # These look for Megatron's own router, and would record nothing.
+    obstacles += settings_on(args, ("moe_routing_trace_path",))
+    return obstacles + [f"tensor_metrics={name}" for name in option(args, "tensor_metrics") or () if "-router-" in name]
+
+
+def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
+    """The options that Megatron's router would ignore."""
+    theirs = translate.selection_of(config) | {"group_score_k": None}
+    needs = [f"{name}={getattr(options, name)}" for name in theirs if getattr(options, name) != theirs[name]]
+    if options.scales.routed != (config.moe_router_topk_scaling_factor or 1.0):
+        needs.append(f"a routed scale of {options.scales.routed:g}")
+    if options.bias.in_use and config.moe_router_load_balancing_type in translate.SELECTING:
+        needs.append(f"a second way to balance the selection, beside {config.moe_router_load_balancing_type}")
+    elif options.bias.in_use and config.moe_router_score_function == "softmax":
+        needs.append("a selection bias under softmax, which it ignores")
+    return needs
+
+
+def against_balancing(options: MoEConfig, config: TransformerConfig) -> list[str]:
+    """The settings that need the whole stock layer. Like the other lists, it covers the flags of Megatron's trainer."""
+    args, obstacles = trainer_args(), settings_on(config, _AGAINST_BALANCING) + against_counting(config)
+    if option(config, "transformer_impl") == "inference_optimized":
+        obstacles.append("transformer_impl=inference_optimized")
+    if "exact_global" in options.loss_terms and graphs_router(config):
+        obstacles.append(
+            "cuda_graph_impl over the router, whose replays would take exact_global's prepass for training"
+        )
+    has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
+    if has_loss and (option(config, "mlp_chunks_for_training") or 1) > 1:
+        obstacles.append("mlp_chunks_for_training, under which each chunk would add a whole balance loss or z-loss")
+    if has_loss and HIDES_MTP:
+        obstacles += settings_on(config, ("mtp_use_repeated_layer",))
+    if {loss.scope for loss in options.balance.losses} & {"instance", "microbatch"}:
+        obstacles += settings_on(config, ("dynamic_context_parallel", "hybrid_context_parallel"))
+    by_document = any(loss.scope == "instance" for loss in options.balance.losses) and not keeps_whole_samples(config)
+    if by_document and config.context_parallel_size > 1 and option(args, "dataloader_inter_document_masking"):
+        obstacles.append("dataloader_inter_document_masking, which cuts documents unevenly over context ranks")
+    if options.bias.moves:
+        obstacles += settings_on(config, ("freeze_base_model_for_mtp",)) + settings_on(args, ("freeze_all_layers",))
+        if config.fp16 and args is not None:
+            obstacles.append("fp16 with a moving bias, as the trainer does not tell a layer of skipped steps")
+    return obstacles
+
+
+def against_counting(config: TransformerConfig) -> list[str]:
+    """The settings under which a stock router does not show the routes that were requested."""
+    beyond_top_k = config.moe_router_load_balancing_type in translate.SELECTING or settings_on(
+        config, ("moe_num_hash_layers", "moe_enable_routing_replay")
+    )
+    if beyond_top_k and config.moe_expert_capacity_factor is not None:
+        return ["moe_expert_capacity_factor, which shows the requested routes of top-k routing only"]
+    return []
+
+
+def keeps_whole_samples(config: TransformerConfig) -> bool:
+    """Stock's `seq_aux_loss` takes a packed sample for one sequence, and a job of its trainer keeps that."""
+    return trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type

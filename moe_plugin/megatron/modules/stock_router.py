@@ -1,0 +1,131 @@
+"""Balancing, capacity and the monitor on Megatron's own router, which keeps its fusions and its checkpoint keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from moe_plugin.balancing.balancer import Phase
+from moe_plugin.balancing.calls import Admitted
+from moe_plugin.balancing.scopes import Documents
+from moe_plugin.balancing.step import Step
+from moe_plugin.config import MoEConfig
+from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.compat.patches import intercept_routing, turn_off_stock_balancing
+from moe_plugin.megatron.modules.capacity import MapCapacity
+from moe_plugin.megatron.modules.microbatch import MicrobatchReader
+from moe_plugin.megatron.modules.router import admitted_by_map, layer_name
+from moe_plugin.megatron.modules.tokens import PackingRelay
+from moe_plugin.megatron.training.loop import MegatronHost
+from moe_plugin.routing.attach import AttachedBalancer, balanced
+from moe_plugin.routing.autograd import report_admission
+from moe_plugin.routing.router import RequestedRoutes
+from moe_plugin.routing.scores import Scores, score_function
+
+
+class StockRouting:
+    """Goes around a stock router's `routing`, and shows each call to `balancer`. What the router selects is unchanged.
+
+    Args:
+        capacity: applied to the routing map, if the dispatcher is Megatron's.
+        compact: return weights and experts `[T,K]`, for our dispatchers.
+    """
+
+    def __init__(
+        self,
+        balancer: AttachedBalancer,
+        relay: PackingRelay | None = None,
+        capacity: MapCapacity | None = None,
+        compact: bool = False,
+    ) -> None:
+        self.balancer, self._capacity, self._compact = balancer, capacity, compact
+        self.router: Any = balancer.router
+        self.config = self.router.config
+        self._reader = MicrobatchReader(self.config, self.router.tp_group, self.router.cp_group, relay)
+        self._score = score_function(self.config.moe_router_score_function)
+
+    def __call__(
+        self, routing: Callable[..., Any], logits: Tensor, padding_mask: Tensor | None = None, **keywords: Any
+    ) -> tuple[Tensor, Tensor]:
+        """`logits [s,b,N]`. Stock returns `probs [T,N]`, and a boolean map `[T,N]` or the experts `[T,K]`."""
+        probs, routing_map = routing(logits, padding_mask=padding_mask, **keywords)
+        balancer, router, shape = self.balancer, self.router, logits.shape[:2]
+        ticket = balancer.begin(logits)
+        if not (torch.is_grad_enabled() or balancer.phase is Phase.PREPASS or self._capacity or self._compact):
+            return probs, routing_map
+        host: Any = balancer.host
+        host.note_forward(router, shape.numel(), padding_mask is not None)
+        flat = logits.flatten(0, -2)
+        if balancer.watch_only or not balancer.options.loss_terms:
+            flat = flat.detach()
+        dropping = self.config.moe_expert_capacity_factor is not None
+        experts, weights = self._compacted(*(self._requests(flat.detach()) if dropping else (probs, routing_map)))
+        if padding_mask is not None:
+            padding = self._padding(padding_mask, logits)[:, None]
+            experts, weights = experts.masked_fill(padding, -1), weights.masked_fill(padding, 0)
+            flat = flat.masked_fill(padding, 0)
+        if not (self._capacity or self._compact):
+            admitted = admitted_by_map(experts, routing_map, shape) if dropping else Admitted(shape)
+            experts = report_admission(ticket, experts, admitted)
+        seen = experts, Scores.of(flat, self._score), self._documents(logits, keywords.get("packed_seq_params"))
+        if self._compact:
+            router.ticket, weights = ticket, weights.to(torch.promote_types(weights.dtype, torch.float32))
+            return balanced(balancer, ticket, weights, *seen, training=router.training), experts
+        probs = balanced(balancer, ticket, probs, *seen, training=router.training, route_weights=weights)
+        if self._capacity is None:
+            return probs, routing_map
+        return self._capacity(RequestedRoutes(experts, weights, ticket), probs, routing_map.dtype, shape)
+
+    def _compacted(self, probs: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        top_k = self.config.moe_router_topk
+        experts = chosen.byte().topk(top_k).indices if chosen.dtype == torch.bool else chosen.long()
+        is_dense = probs.shape[1] == self.config.num_moe_experts
+        return experts, probs.gather(1, experts.clamp(min=0)) if is_dense else probs
+
+    def _padding(self, mask: Tensor, logits: Tensor) -> Tensor:
+        return self._reader.padding(mask, logits, self.router.training and not self.balancer.watch_only)
+
+    def _documents(self, logits: Tensor, packing: Any) -> Documents | None:
+        if not self.balancer.watch_only:
+            return self._reader.documents(self.balancer.options, logits, packing)
+        by_document = "instance" in self.balancer.options.loss_terms
+        return self._reader.layout.documents(logits, packing) if by_document else None
+
+    def _requests(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The router returns only what capacity kept. Its bias moves after the last backward, so this selects alike."""
+        config = self.config
+        return moe_utils.topk_routing_with_score_function(
+            logits,
+            config.moe_router_topk,
+            use_pre_softmax=config.moe_router_pre_softmax,
+            num_groups=config.moe_router_num_groups,
+            group_topk=config.moe_router_group_topk,
+            scaling_factor=config.moe_router_topk_scaling_factor,
+            score_function=config.moe_router_score_function,
+            expert_bias=self.router.expert_bias,
+            fused=config.moe_router_fusion,
+        )
+
+
+def token_groups(router: Any) -> TokenGroups:
+    return TokenGroups(router.tp_cp_group, router.tp_dp_cp_group)
+
+
+def balance_stock_router(
+    router: Any, options: MoEConfig, relay: PackingRelay | None, capacity: MapCapacity | None, is_mtp_layer: bool
+) -> None:
+    """Our losses and bias update take the place of stock's. The balancer becomes the router's child `balancer`."""
+    turn_off_stock_balancing(router, needs_bias=options.bias.in_use)
+    host = MegatronHost(router.config, token_groups(router), is_mtp_layer)
+    router.is_mtp_layer = is_mtp_layer  # 0.16's router is not told.
+    router.balancer = AttachedBalancer(options, router, host, bias="expert_bias")
+    intercept_routing(router, StockRouting(router.balancer, relay, capacity, options.dispatcher != "megatron"))
+
+
+def number_stock_router(router: Any) -> None:
+    """Once the router knows its layer, and with that whether it routes by a hash, which stock does not balance."""
+    router.balancer.name = layer_name(router)
+    if getattr(router, "is_hash_layer", False):
+        Step({"": router.balancer}).configure(balance={"coeff": 0, "extra": ()}, bias={"rate": 0, "frozen": False})
