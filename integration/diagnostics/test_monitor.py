@@ -232,13 +232,11 @@ def predictions_and_refusals(folder):
     with pytest.raises(ConfigError, match="already has a monitor"):
         RoutingWatch(folder).attach(model)
     watch.close()
-    # Megatron accepts some of these only on a GPU, so they are set once the layer is built.
-    for settings, cause in ((LIMIT | {"moe_router_load_balancing_type": "sinkhorn"}, "top-k routing only"),):
-        layer = moe_layer(megatron_config())
-        vars(layer.config).update(settings)
-        with pytest.raises(ConfigError, match=cause):
-            RoutingWatch(folder).attach(layer)
-        assert "routing" not in vars(layer.router)
+    layer = moe_layer(megatron_config())
+    vars(layer.config).update(LIMIT, moe_router_load_balancing_type="sinkhorn")  # Megatron's config refuses the pair.
+    with pytest.raises(ConfigError, match="top-k routing only"):
+        RoutingWatch(folder).attach(layer)
+    assert "routing" not in vars(layer.router)
 
 
 def test_a_stock_models_prediction_loss_is_logged_and_what_cannot_be_watched_is_refused(tmp_path):

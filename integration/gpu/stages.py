@@ -11,6 +11,7 @@ GPU_TESTS = (
     "integration/megatron/test_balancing.py",
     "integration/megatron/test_checkpoints.py",
     "integration/megatron/test_transformer_engine.py",
+    "integration/launch/test_flags.py",
     "integration/core/test_costs.py",
     "integration/core/test_dispatchers.py::test_other_shapes_and_settings",
     "integration/bench/test_held.py",

@@ -45,13 +45,13 @@ MORE_JOBS = {
 }
 
 
-def against_stock(folder, jobs):
+def against_stock(folder, jobs, asked=""):
     for index, (name, (flags, parts, tolerance)) in enumerate(jobs.items()):
         with case(name):
             job = f"{flags} --train-iters 5 --save-interval 1"
             stock(f"{job} --save {folder}/{index} --exit-interval 1")
             job += f" --load {folder}/{index}"
-            theirs, mine = stock(job), ours(f"{job} --tensorboard-dir {folder}/{index}/log")
+            theirs, mine = stock(job), ours(f"{job} --tensorboard-dir {folder}/{index}/log {asked}")
             assert list(mine.grad_norm) == [2, 3, 4, 5]
             assert mine.parts == parts
             assert largest_gap(mine, theirs) <= tolerance
@@ -124,15 +124,21 @@ def test_the_launcher_packs_and_shards_a_batch_without_changing_it(tmp_path):
 WITH_ENGINE = f"{EXPERTS} {SHARDED} {QWEN3} --bf16 --transformer-impl transformer_engine --moe-grouped-gemm"
 KEPT = OURS - {"PluginSequentialMLP"} | {"TEGroupedMLP"}  # Nothing has been timed, so `auto` keeps these.
 GRAPHS = "--cuda-graph-impl transformer_engine --te-rng-tracker --cuda-graph-warmup-steps 1 --cuda-graph-modules"
+LOCAL_GRAPHS = GRAPHS.replace("transformer_engine", "local")
+GRAPHED = {"TopKRouter", "MoEAlltoAllTokenDispatcher", "TEGroupedMLP"}
+FIXED = "--moe-expert-capacity-factor 4 --moe-pad-expert-input-to-capacity --no-check-for-nan-in-loss-and-grad"
+# The graphed jobs also pass the check of counted tokens in each step, or they would stop.
 GPU_JOBS = {
-    "fusions": (f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion", KEPT, BF16),
-    "precision-aware": (f"{WITH_ENGINE} --use-precision-aware-optimizer --exp-avg-dtype bf16", KEPT, BF16),
-    "graphs over attention": (f"{WITH_ENGINE} {GRAPHS} attn", KEPT, BF16),
-    "graphs over the router": (
-        f"{WITH_ENGINE} {GRAPHS} attn moe_router moe_preprocess",
-        {"TopKRouter", "MoEAlltoAllTokenDispatcher", "TEGroupedMLP"},
+    "fusions": (
+        f"{WITH_ENGINE} --moe-permute-fusion --moe-router-fusion",
+        KEPT - {"PluginRouter"} | {"TopKRouter"},
         BF16,
     ),
+    "precision-aware": (f"{WITH_ENGINE} --use-precision-aware-optimizer --exp-avg-dtype bf16", KEPT, BF16),
+    "graphs over attention": (f"{WITH_ENGINE} {GRAPHS} attn", KEPT, BF16),
+    "graphs over the router": (f"{WITH_ENGINE} {GRAPHS} attn moe_router moe_preprocess", GRAPHED, BF16),
+    "local graphs": (f"{WITH_ENGINE} {LOCAL_GRAPHS} attn moe_router moe_preprocess", GRAPHED, BF16),
+    "the whole iteration": (f"{WITH_ENGINE} {FIXED} {LOCAL_GRAPHS} full_iteration", GRAPHED, BF16),
 }
 
 
@@ -143,3 +149,14 @@ def test_flags_that_need_a_gpu(tmp_path, name):
     flags, parts, tolerance = GPU_JOBS[name]
     wide = "--hidden-size 128 --ffn-hidden-size 128 --moe-ffn-hidden-size 64 --init-method-std 0.05"
     run_ranks(2, against_stock, tmp_path, {name: (f"{flags} {wide}", parts, tolerance)}, backend="nccl")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [GRAPHS, LOCAL_GRAPHS], ids=["engine", "local"])
+def test_our_router_and_a_capacity_inside_a_graph(tmp_path, graphs):
+    pytest.importorskip("transformer_engine")
+    job = f"{WITH_ENGINE} {graphs} moe_router --hidden-size 128 --moe-ffn-hidden-size 64 --init-method-std 0.05"
+    # Megatron's local graphs always hold the alltoall dispatcher's first stage too, which rules out a capacity.
+    asked = "--plugin router=ours" + " moe.capacity.policy=rank moe.capacity.factor=2" * (graphs == GRAPHS)
+    jobs = {"graphed": (job, GRAPHED - {"TopKRouter"} | {"PluginRouter"}, BF16)}
+    run_ranks(2, against_stock, tmp_path, jobs, asked, backend="nccl")

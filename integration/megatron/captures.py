@@ -64,7 +64,7 @@ def graph_route(layer, hidden):
     forward, backward = Graph(), Graph()
     with capture(forward):
         probs, routing_map = route(x)
-    forward.replay()  # The undone recording left outputs that a real backward capture would not read.
+        forward.overwritten.clear()  # Unlike a real capture, recording the backward reads the values.
     grad_probs = torch.zeros_like(probs)
     with capture(backward):
         gradients = torch.autograd.grad(probs, [x, weight], grad_probs)

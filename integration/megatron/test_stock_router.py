@@ -47,7 +47,8 @@ def flex_is_told_only_the_kept_routes(backend):
     start(expert=2)
     config = megatron_config(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend=backend)
     options = config_from_megatron(config, capacity=capacity("rank"), experts="megatron")
-    with mock.patch.multiple(token_dispatcher, fused_dispatch=NotImplemented, hybrid_ep_dispatch=NotImplemented):
+    libraries = dict.fromkeys(("fused_dispatch", "hybrid_ep_dispatch", "set_deepep_num_sms"), lambda *_: None)
+    with mock.patch.multiple(token_dispatcher, **libraries):
         layer = moe_layer(config, options, router="megatron")
     kept = []
     layer.capacity.admission.register_forward_hook(lambda _, __, routes: kept.append(routes.experts))

@@ -122,7 +122,8 @@ def against_capacity(config: TransformerConfig) -> list[str]:
     """The settings under which our capacity cannot go before Megatron's dispatcher."""
     obstacles = settings_on(config, _AGAINST_CAPACITY)
     beyond_router = set(graphed_modules(config)) & {"moe_preprocess", "moe", "full", "full_iteration"}
-    if config.moe_token_dispatcher_type == "alltoall" and beyond_router:
+    local = option(config, "cuda_graph_impl") == "local" and graphs_router(config)  # Its router graph holds that too.
+    if config.moe_token_dispatcher_type == "alltoall" and (beyond_router or local):
         obstacles.append("cuda_graph_impl over the alltoall dispatcher, which then needs a fixed number of routes")
     if needs_indices(config) and not FLEX_TAKES_INDICES:
         obstacles.append("moe_flex_dispatcher_backend=ncclep, which in this version sends K routes of every token")
