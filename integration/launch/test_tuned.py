@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch.distributed as dist
 from megatron.core import utils
 from megatron.core.transformer.moe import moe_utils
 
@@ -105,8 +106,11 @@ def follows_stock(name, folder):
     assert mine.gradients.keys() == theirs.gradients.keys()
     errors = {key: relative_error(mine.gradients[key], theirs.gradients[key]) for key in theirs.gradients}
     assert max(errors.values()) < 4 * 2**-7, errors
-    assert read_routing(f"{folder}/routing")["requested"].sum() == 4 * 8 * 16 * 2  # MoE layers × samples × length × K
-    print(name, "largest gradient error", max(errors.values()))
+    dist.barrier()
+    rows = read_routing(folder / "routing")
+    assert rows["requested"].sum() == 4 * 8 * 16 * 2  # MoE layers × samples × length × K
+    if mine.loss:
+        assert rows["loss"].tolist() == pytest.approx([mine.loss[2]], rel=1e-3)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 import torch
 from megatron.core.full_cuda_graph import FullCudaGraphWrapper, StaticBufferLoader
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from integration.cases import case_name, run_cases
 from integration.megatron.captures import graph_route, taped_graphs
@@ -58,6 +59,7 @@ def partial_graphs(router, policy, eager_steps):
 def watched_stock_model():
     seed(0)
     config = megatron_config(moe_aux_loss_coeff=0.1)
+    MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1))  # As Megatron's trainer does, before stock's loss warms up.
     return gpt(config, attention=False)
 
 

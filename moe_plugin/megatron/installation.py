@@ -72,7 +72,7 @@ def foreign_parts(spec: Any, router: RouterChoice = "auto") -> tuple[str, ...]:
 
 def moe_class_of(mlp: Any) -> type | None:
     """The class that a layer's `mlp` slot builds, if that is an MoE layer."""
-    module = mlp.func if isinstance(mlp, functools.partial) else getattr(mlp, "module", None)
+    module = getattr(mlp, "func", None) or getattr(mlp, "module", None)  # A `partial` or a `ModuleSpec`.
     return module if _is_moe(module) else None
 
 

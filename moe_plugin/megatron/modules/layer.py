@@ -33,6 +33,8 @@ from moe_plugin.megatron.modules.tokens import PackingRelay
 class PluginMoELayer(MoELayer):
     """Built by the spec that `install` returns. Megatron's own `forward` and stage methods drive the parts."""
 
+    token_dispatcher: Any
+
     def __init__(
         self,
         config: TransformerConfig,

@@ -1,7 +1,7 @@
 """Balancing, capacity and the monitor on Megatron's own router, which keeps its fusions and its checkpoint keys."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.transformer.moe import moe_utils
@@ -41,7 +41,7 @@ class StockRouting:
         compact: bool = False,
     ) -> None:
         self.balancer, self._capacity, self._compact = balancer, capacity, compact
-        self.router: Any = balancer.router
+        self.router = cast(Any, balancer.router)
         self.config = self.router.config
         self._reader = MicrobatchReader(self.config, self.router.tp_group, self.router.cp_group, relay)
         self._score = score_function(self.config.moe_router_score_function)

@@ -64,7 +64,7 @@ class MegatronHost(Host):
         """Megatron's schedule publishes the factor on a microbatch's loss, the loss scale included."""
         if MoEAuxLossAutoScaler.main_loss_backward_scale is None and is_building_graphs():
             # The graph must read it from a tensor, into which the schedule will then copy each step's.
-            MoEAuxLossAutoScaler.set_loss_scale(torch.ones((), device="cuda" if torch.cuda.is_available() else "cpu"))
+            MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu"))
         published = MoEAuxLossAutoScaler.main_loss_backward_scale
         # What is published outlives the schedule, so it does not speak for a hand-written loop with a `Step`.
         if published is not None and (self.attached or self._in_schedule or step_scale is None):
