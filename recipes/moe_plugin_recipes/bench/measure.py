@@ -26,7 +26,17 @@ from moe_plugin_recipes.bench.workers import Outcome, Seat
 from moe_plugin_recipes.convert.weights import DTYPES
 
 _PEERS = {"grouped_mm": peers.grouped_mm, "liger": peers.liger, "sonicmoe": peers.sonicmoe}
-_PACKAGES = ("moe-plugin", "torch", "triton", "megatron-core", "transformer-engine", "liger-kernel", "sonic-moe")
+_PEERS |= {f"transformers-{name}": functools.partial(peers.transformers, name) for name in ("eager", "grouped_mm")}
+_PACKAGES = (
+    "moe-plugin",
+    "torch",
+    "triton",
+    "megatron-core",
+    "transformer-engine",
+    "liger-kernel",
+    "sonic-moe",
+    "transformers",
+)
 _VARIABLES = ("CUDA_DEVICE_MAX_CONNECTIONS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")  # They change times.
 # A rank that has started anew must outwait one that is still stuck in a collective.
 _PATIENCE = datetime.timedelta(minutes=2)

@@ -61,6 +61,23 @@ def sonicmoe(problem: Problem, settings: Settings) -> Contender:
     return _contender(_tuning(settings), forward, weights)
 
 
+def transformers(implementation: str, problem: Problem, settings: Settings) -> Contender:
+    """The experts module of Qwen3-MoE, which most families share, uncompiled as transformers runs it."""
+    modeling = importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    shape, weights = problem.shape, _leaves(problem)
+    sizes = {"hidden_size": shape.hidden_size, "moe_intermediate_size": shape.expert_width}
+    config = modeling.Qwen3MoeConfig(**sizes, num_experts=shape.num_experts, experts_implementation=implementation)
+    with torch.device("meta"):
+        module = modeling.Qwen3MoeExperts(config)
+    module.gate_up_proj, module.down_proj = weights["w1"], weights["w2"]
+
+    def forward(x: Tensor) -> Outputs:
+        gates, experts, _, loss = _route(x, weights["router"], shape.top_k)
+        return _merge(x, weights, module(x, experts, gates.to(x.dtype)), 1), loss
+
+    return _contender("uncompiled", forward, weights)
+
+
 def _grouped_layer(x: Tensor, weights: Weights, top_k: int) -> Outputs:
     gates, experts, counts, loss = _route(x, weights["router"], top_k)
     order = experts.flatten().argsort(stable=True)

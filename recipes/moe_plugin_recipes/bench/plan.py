@@ -10,6 +10,7 @@ OURS_GROUPED, CUTLASS = "moe-plugin-grouped_mm", "megatron-cutlass"
 PEERS = (
     *(OURS_GROUPED, "megatron-allgather", CUTLASS, "grouped_mm"),
     *("megatron-grouped-tensor", "megatron-op-fuser", "liger", "sonicmoe"),
+    *("transformers-eager", "transformers-grouped_mm"),
 )
 ROUTINGS = ("router", "uniform", "skewed", "recorded")
 # Each activation that the check can follow, and the function of `torch.nn.functional` at its heart.
