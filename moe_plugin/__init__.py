@@ -1,4 +1,4 @@
-"""A Mixture-of-Experts layer for PyTorch. The `megatron` and `lightning` packages put it into those hosts."""
+"""A Mixture-of-Experts layer for PyTorch. Its `megatron`, `lightning` and `transformers` packages serve those hosts."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from moe_plugin.layer import MoE
     from moe_plugin.routing.replay import record_routes, replay_routes
     from moe_plugin.routing.scores import Routes, route
+    from moe_plugin.sharding import shard
 
 __all__ = [
     "Balance",
@@ -37,6 +38,7 @@ __all__ = [
     "record_routes",
     "replay_routes",
     "route",
+    "shard",
 ]
 
 # Imported on first use, so that reading a recipe does not wait for PyTorch.
@@ -51,11 +53,12 @@ _MODULES = {
     "record_routes": "routing.replay",
     "replay_routes": "routing.replay",
     "route": "routing.scores",
+    "shard": "sharding",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("lightning", "megatron"):
+    if name in ("lightning", "megatron", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

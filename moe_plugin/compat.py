@@ -134,6 +134,10 @@ def data_parallel_wrapper(module: nn.Module) -> str | None:
     return "DistributedDataParallel" if ddp and any(id(p) in own for p in ddp._module_parameters) else None
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 class FixedDtype(Tensor):
     """A buffer that keeps its dtype when its `.data` is replaced, which is how FSDP1 casts buffers.
 

@@ -28,8 +28,10 @@ class MoE(nn.Module):
 
     Args:
         expert_group: the ranks over which the experts are spread. Each rank's expert gradients are then sums over the
-            whole group's tokens, and must not be averaged over it as DDP would.
+            whole group's tokens, and must not be averaged over it as DDP would. `shard` takes care of that itself.
     """
+
+    _sharded = False
 
     def __init__(self, config: MoEConfig, *, expert_group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
@@ -60,6 +62,11 @@ class MoE(nn.Module):
         if self.shared is not None:
             self.shared.reset_parameters()
         reset_experts(self.experts, self.first_expert)
+
+    def spread_experts(self, group: dist.ProcessGroup) -> tuple[nn.Module, nn.Module]:
+        """For `shard`, which then splits the experts' parameters over `group`."""
+        self.expert_group, self.transport, self._sharded = group, Transport(self.config, group), True
+        return self.experts, self
 
     def forward(self, x: Tensor, *, padding_mask: Tensor | None = None, document_ids: Tensor | None = None) -> Tensor:
         """`x [...,S,H]` → the same shape.
@@ -96,10 +103,10 @@ class MoE(nn.Module):
                 raise ConfigError(f"{name} has shape {tuple(given.shape)}; give {tuple(x.shape[:-1])}, one a token.")
         if padding_mask is not None and padding_mask.dtype != torch.bool:
             raise ConfigError(f"padding_mask is {padding_mask.dtype}; give booleans that are True at padding.")
-        if group_size(self.expert_group) > 1 and (wrapper := data_parallel_wrapper(self.experts)):
+        if group_size(self.expert_group) > 1 and not self._sharded and (wrapper := data_parallel_wrapper(self.experts)):
             raise ConfigError(
-                f"{wrapper} would mix up the experts of different ranks; drop expert_group, or use MegatronStrategy "
-                "for expert parallelism."
+                f"{wrapper} would mix up the experts of different ranks; drop expert_group, and spread the "
+                "experts with moe_plugin.shard or ExpertParallelStrategy."
             )
 
 

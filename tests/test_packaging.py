@@ -41,12 +41,14 @@ def test_the_manual_has_every_recipe_key():
 # A name may be added here, and never removed.
 PROMISED = {
     "moe_plugin": "Balance BalanceLoss Bias BiasController Capacity ConfigError LayerReport MoE MoEConfig Routes "
-    "Scales Step balance_loss preset rank_keep record_routes replay_routes route",
+    "Scales Step balance_loss preset rank_keep record_routes replay_routes route shard",
     "moe_plugin.diagnostics": "Monitor read_routing",
     "moe_plugin.dispatch": "DispatchSetup Dispatcher KeptRoutes Transfer Work",
-    "moe_plugin.lightning": "ExpertBiasUpdate GPTModule LoadBalancing MegatronStrategy RoutingMonitor WindowLoader",
+    "moe_plugin.lightning": "ExpertBiasUpdate ExpertParallelStrategy GPTModule LoadBalancing MegatronStrategy "
+    "RoutingMonitor WindowLoader",
     "moe_plugin.megatron": "RoutingWatch config_from_megatron install run_on_cpu with_prepass",
     "moe_plugin.megatron.specs": "gpt_with hybrid_with",
+    "moe_plugin.transformers": "BalancingCallback attach detach load_pretrained save_pretrained",
 }
 
 

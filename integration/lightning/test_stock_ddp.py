@@ -28,7 +28,7 @@ def every_scope():
         fit(Toy(), "exact_global", WindowLoader(DataLoader(DATA[0, :, 0])))
     sharded = Toy()
     sharded.moe = MoE(sharded.moe.config, expert_group=dist.group.WORLD)
-    with pytest.raises(ConfigError, match="MegatronStrategy"):
+    with pytest.raises(ConfigError, match="ExpertParallelStrategy"):
         fit(sharded, "local", loader(DATA[0]))
     return outcomes
 

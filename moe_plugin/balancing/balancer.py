@@ -6,6 +6,7 @@ that is where routes are counted, where counts are summed over ranks, and where 
 
 import dataclasses
 import enum
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from moe_plugin.balancing.host import Host
 from moe_plugin.balancing.losses import loss_and_gradient, switch
 from moe_plugin.balancing.report import LayerReport, Observer
 from moe_plugin.balancing.scopes import Microbatch, Scopes
-from moe_plugin.config import MoEConfig
+from moe_plugin.config import Balance, MoEConfig
 from moe_plugin.config.schedules import value_at
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, group_size
@@ -247,6 +248,9 @@ class Balancer(SelectionBias):
             counters.statistic.add_(controller.statistic(microbatch.selection_scores(), self.bias, microbatch.experts))
 
     # Called by `Step` alone.
+
+    def balance_with(self, changes: Mapping[str, Any]) -> Balance:
+        return dataclasses.replace(self.options.balance, **changes)
 
     def configure(self, **changes: Any) -> None:
         previous, self._options = self.options, dataclasses.replace(self.options, **changes)

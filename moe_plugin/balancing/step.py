@@ -31,6 +31,16 @@ def modules_by_layer(model: Model, kind: type[nn.Module]) -> dict[str, Any]:
     return found
 
 
+def refuse_dense(model: Model) -> None:
+    """For a model without routers of ours. A Megatron model may be one stage of a pipeline, or a dense baseline."""
+    modules = (model if isinstance(model, nn.Module) else nn.ModuleList(model)).modules()
+    if not any(kind.__module__.startswith("megatron.") for module in modules for kind in type(module).__mro__):
+        raise ConfigError(
+            "The model holds no moe_plugin MoE layer, so there is nothing to balance or record. If it is a "
+            "transformers model, call moe_plugin.transformers.attach on it first."
+        )
+
+
 class Step:
     """Drives the load-balancing losses and the selection bias of every MoE layer in a model or a list of chunks.
 
@@ -40,13 +50,15 @@ class Step:
     >>> reports = step.end()
 
     All ranks that hold a layer's tokens must make the same calls. The first `begin` compares their options; no other
-    call waits for the device.
+    call waits for the device. A model without routers is refused unless it is Megatron's; `Step({})` drives nothing.
     """
 
     def __init__(self, model: Model | Mapping[str, Balancer]) -> None:
         self.balancers: dict[str, Balancer] = (
             dict(model) if isinstance(model, Mapping) else modules_by_layer(model, Balancer)
         )
+        if not self.balancers and not isinstance(model, Mapping):
+            refuse_dense(model)
         self._microbatches: int | None = None
 
     def configure(self, *, balance: Mapping[str, Any] | None = None, bias: Mapping[str, Any] | None = None) -> None:
@@ -54,7 +66,7 @@ class Step:
         self._require_ended("Step.configure")
         for balancer in self.balancers.values():
             balancer.configure(
-                balance=dataclasses.replace(balancer.options.balance, **balance or {}),
+                balance=balancer.options.balance if balance is None else balancer.balance_with(balance),
                 bias=dataclasses.replace(balancer.options.bias, **bias or {}),
             )
 

@@ -62,6 +62,8 @@ class Monitor:
                 observer.stopwatch.armed = True
 
     def _watched(self, path: str, module: nn.Module) -> WatchedLayer | None:
+        if describe := getattr(module, "watched_layer", None):  # An attached transformers block.
+            return describe(path)
         return watched_moe(path, module) if isinstance(module, MoE) else None
 
     def open(self, step: int = 0) -> None:

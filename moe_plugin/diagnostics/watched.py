@@ -28,14 +28,19 @@ class WatchedLayer:
 
 
 def watched_moe(name: str, moe: MoE) -> WatchedLayer:
-    balancer = moe.router.balancer
+    return watched_layer(name, moe, moe.router.balancer, moe.shared)
+
+
+def watched_layer(name: str, module: Any, balancer: Balancer, shared: nn.Module | None) -> WatchedLayer:
+    """For a `module` that has a `transport` and an `expert_group`, and whose tokens are `[...,S]`."""
 
     def places(shape: torch.Size) -> Tensor:
         positions = torch.arange(shape[-1], device=balancer.bias.device)
         return (positions * POSITION_BINS // max(shape[-1], 1)).expand(shape).flatten()
 
-    layer = describe(name, moe.config, balancer, moe.expert_group, **capacity_of(moe.transport))
-    return WatchedLayer(layer, moe, moe.shared, balancer, widths_of(moe.config), places, moe.expert_group)
+    options, group = balancer.options, module.expert_group
+    layer = describe(name, options, balancer, group, **capacity_of(module.transport))
+    return WatchedLayer(layer, module, shared, balancer, widths_of(options), places, group)
 
 
 def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:

@@ -8,13 +8,22 @@ from moe_plugin.lightning.monitor import RoutingMonitor
 from moe_plugin.lightning.window import WindowLoader
 
 if TYPE_CHECKING:
+    from moe_plugin.lightning.expert_parallel import ExpertParallelStrategy
     from moe_plugin.lightning.module import GPTModule
     from moe_plugin.lightning.strategy import MegatronStrategy
 
-__all__ = ["ExpertBiasUpdate", "GPTModule", "LoadBalancing", "MegatronStrategy", "RoutingMonitor", "WindowLoader"]
+__all__ = [
+    "ExpertBiasUpdate",
+    "ExpertParallelStrategy",
+    "GPTModule",
+    "LoadBalancing",
+    "MegatronStrategy",
+    "RoutingMonitor",
+    "WindowLoader",
+]
 
 # Imported on first use, so that the callbacks alone do not load Megatron.
-_MODULES = {"GPTModule": "module", "MegatronStrategy": "strategy"}
+_MODULES = {"ExpertParallelStrategy": "expert_parallel", "GPTModule": "module", "MegatronStrategy": "strategy"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,10 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from lightning.fabric.utilities.init import _materialize_distributed_module
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 
 def replace_sigterm_handler(trainer: Trainer, handler: Callable[..., None]) -> None:
@@ -26,3 +29,13 @@ def launch_ranks(trainer: Trainer) -> list[subprocess.Popen]:
     launcher: Any = trainer.strategy.launcher
     launcher.launch(lambda: None)
     return launcher.procs
+
+
+def set_data_parallel_size(strategy: ModelParallelStrategy, size: int) -> None:
+    """Its "auto" means the number of nodes, and the number of ranks is not known when the strategy is built."""
+    strategy._data_parallel_size = size
+
+
+def materialize(module: torch.nn.Module, device: torch.device) -> None:
+    """What `ModelParallelStrategy.setup` does to a module on the meta device: allocate it, and reset its parameters."""
+    _materialize_distributed_module(module, device)

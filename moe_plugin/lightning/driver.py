@@ -132,7 +132,8 @@ def _note_routers_without_optimizer(trainer: Trainer, module: LightningModule) -
     """Leaving a weight out of the optimizer also freezes it, but a layer cannot see that."""
     trained = {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
     untrained = {id(p) for p in module.parameters() if p.requires_grad and id(p) not in trained}
-    for router in routers_in(module).values():
+    routers: list[Any] = [*routers_in(module).values(), *Step(module).balancers.values()]
+    for router in routers:  # The balancer of an attached router has its `weight`.
         bias = router.options.bias
         if bias.moves and not bias.with_frozen_router and id(getattr(router, "weight", None)) in untrained:
             warn_once(

@@ -169,8 +169,13 @@ def test_the_summary_of_two_model_chunks():
     )
 
 
-def test_a_model_without_moe_layers_reports_nothing():
-    step = Step(nn.Linear(1, 1))
+def test_a_model_without_moe_layers_is_refused():
+    with pytest.raises(ConfigError, match="no moe_plugin MoE layer"):
+        Step(nn.Linear(1, 1))
+
+
+def test_a_step_of_no_layers_reports_nothing():
+    step = Step({})
     step.begin(2)
     assert summarize(step.end().values()) == {}
 
