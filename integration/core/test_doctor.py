@@ -24,5 +24,7 @@ def test_the_doctor_on_two_ranks(backend):
     (sound, speaks, faulty), (_, other_speaks, _) = run_ranks(2, sound_then_faulty, backend=backend)
     assert speaks and not other_speaks and [device["rank"] for device in sound["devices"]] == [0, 1]
     assert sound["ok"] and {check["name"].split()[-1] for check in sound["checks"]} >= {"alltoall", "allgather"}
+    dispatchers = [path["takes"] for path in sound["auto"] if path["case"].startswith("dispatcher")]
+    assert [name == "local" for name in dispatchers] == [True, False, False]
     assert not any(check["ok"] for check in faulty["checks"])
     assert faulty["hosts"][1]["state"].startswith("on rank 1, FAILED to load")

@@ -125,7 +125,7 @@ def _automatic(devices: list[torch.device], group: Group) -> list[dict[str, str]
         cases.append((f"{ranks} expert ranks, dropless", ranks, None))
         cases.append((f"{ranks} expert ranks, rank capacity {FACTOR}", ranks, int(FACTOR * TOKENS * TOP_K)))
     for case, count, budget in cases:
-        setup = PlannedSetup(None, EXPERTS, TOP_K, TOKENS, budget, "torch", count)
+        setup = PlannedSetup(None, EXPERTS, TOP_K, TOKENS, budget, "torch", ranks=count)
         name, why = choose_dispatcher(setup, on_gpu, peers)
         paths.append({"case": f"dispatcher, top-{TOP_K} of {EXPERTS}, {case}", "takes": name, "why": why})
     return paths

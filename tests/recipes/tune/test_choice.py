@@ -103,5 +103,5 @@ def test_a_cache_that_cannot_be_written_is_refused_before_any_work(tmp_path, cap
 
 
 def test_a_lone_expert_is_tuned_under_the_key_that_its_layer_reads():
-    recipe = load_job("olmo-tiny", ["parallel.expert=8"]).recipe
+    recipe = load_job("olmo-tiny", ["parallel.expert=8", "train.global_batch=32"]).recipe
     assert of_recipe(recipe).shape == Shape(96, 96, 1, "swiglu", "float32", "stack", main_grad=True)
