@@ -40,7 +40,7 @@ def run(settings: Scopes, domains: Sequence[Domain]) -> Result:
     runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in configs}
     jobs = list(itertools.product(range(settings.seed, settings.seed + settings.seeds), configs))
     for seed, arm in tqdm(jobs, unit="run", leave=False, disable=None):
-        runs[arm].append(_recover(Trainer(settings, configs[arm], seed), batches, seed))
+        runs[arm].append(_recover(settings, Trainer(settings, configs[arm], seed), batches, seed))
     arms = {arm: by_seed(found) for arm, found in runs.items()}
     rows = (
         [arm, _steps(metrics["steps"], settings.steps), spread(metrics["imbalance"]), spread(metrics["loss"])]
@@ -55,9 +55,8 @@ def run(settings: Scopes, domains: Sequence[Domain]) -> Result:
     )
 
 
-def _recover(trainer: Trainer, batches: Batches, seed: int) -> dict[str, float]:
+def _recover(settings: Scopes, trainer: Trainer, batches: Batches, seed: int) -> dict[str, float]:
     """`steps` is one more than the run's length if the load never became even."""
-    settings = trainer.settings
     groups = settings.microbatches * settings.ranks
     collapse(trainer, batches.draw(seed, 0, groups))
     recent: deque[Tensor] = deque(maxlen=_AVERAGED_STEPS)
