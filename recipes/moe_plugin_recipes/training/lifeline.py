@@ -8,6 +8,7 @@ import sys
 import threading
 from types import TracebackType
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,6 +20,8 @@ _HEARING = 2.0  # seconds for the cause to arrive, after an error that may be on
 _PATIENCE = datetime.timedelta(seconds=30)
 _FOREVER = datetime.timedelta(days=3650)
 _BYTES = 1024
+# A host is gone after 30 idle seconds and then three probes, 10 seconds apart, without an answer.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class Lifeline:
@@ -26,18 +29,22 @@ class Lifeline:
 
     Each rank sends one message, to the next: why the run has failed, or nothing when its part is done. A thread waits
     for the previous rank's and passes a failure on. The system closes a dead rank's connection, which the thread
-    takes for one. Nothing is sent while training runs, so a slow rank is never taken for dead.
+    takes for one. Nothing is sent while training runs, so a slow rank is never taken for dead. A host that
+    vanishes closes nothing, so the connections have TCP keepalive, which the other host's kernel answers.
     """
 
     def __enter__(self) -> None:
         self._rank, ranks = dist.get_rank(), dist.get_world_size()
         self._previous, self._next = (self._rank - 1) % ranks, (self._rank + 1) % ranks
+        earlier = _connections()
         group = dist.new_group(backend="gloo")
         assert isinstance(group, dist.ProcessGroup)  # Only a rank that a group leaves out gets anything else.
         self._group = group
         self._names = gathered_objects(
             f"Rank {self._rank} (process {os.getpid()} on {socket.gethostname()})", self._group
         )
+        for descriptor in _connections() - earlier:
+            _keep_alive(descriptor)
         self._heard = ""
         self._unsent, self._answered, self._leaving = threading.Lock(), threading.Event(), threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -61,8 +68,8 @@ class Lifeline:
             self._heard = bytes(message.tolist()).rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
             self._heard = (
-                f"{self._names[self._previous]} died: it was killed, perhaps for memory, or it crashed. "
-                "The same command resumes from the last checkpoint."
+                f"{self._names[self._previous]} died: it was killed, perhaps for memory, or it crashed, or its host "
+                "is gone. The same command resumes from the last checkpoint."
             )
         self._answered.set()
         if self._heard:
@@ -79,6 +86,19 @@ class Lifeline:
             )
             with contextlib.suppress(RuntimeError):  # The next rank may be the one that died.
                 self._group.send([message], self._next, 0).wait(_PATIENCE)
+
+
+def _connections() -> set[int]:
+    """This process's TCP sockets. Gloo does not say which are a group's."""
+    return {connection.fd for connection in psutil.Process().net_connections("tcp")}
+
+
+def _keep_alive(descriptor: int) -> None:
+    # Another thread may have closed one of its own since it was listed.
+    with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _line(error: BaseException | None) -> str:
