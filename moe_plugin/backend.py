@@ -79,6 +79,12 @@ def row_backend(config: MoEConfig, x: Tensor) -> Backend:
     return _row_backend(config.experts == "triton", x.device, x.dtype, *sizes)
 
 
+def require_lending_kernels(ranks: int, experts: int, x: Tensor) -> None:
+    """Compare lending's Triton kernels with their twins, once for each layout."""
+    if finding := _checks_kernels(x.device) and _lending_finding(ranks, experts, x.dtype, x.device):
+        raise ConfigError(f"capacity.overflow=lend cannot run, since {finding}; set triton=false.")
+
+
 def choose_experts(config: MoEConfig, x: Tensor) -> tuple[str, str]:
     """In a word, what a layer with all its experts on the device of `x` takes, and why."""
     choice, reason = choose_kernels(
@@ -197,6 +203,11 @@ def _row_backend(by_name: bool, device: torch.device, dtype: torch.dtype, hidden
     if finding:
         logger.warning(f"Routing and moving rows take torch in place of Triton, since {finding}.")
     return "torch" if finding else "triton"
+
+
+@_once
+def _lending_finding(ranks: int, experts: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    return _shared_finding(f"lending {ranks, experts, dtype}", twins.check_lending(ranks, experts, dtype, device))
 
 
 @_once

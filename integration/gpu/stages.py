@@ -14,6 +14,7 @@ GPU_TESTS = (
     "integration/launch/test_flags.py",
     "integration/core/test_costs.py",
     "integration/core/test_dispatchers.py::test_other_shapes_and_settings",
+    "integration/megatron/test_lending.py",
     "integration/bench/test_held.py",
     "tests/core/test_cuda_graph.py",
     "tests/core/test_repeats.py",

@@ -12,6 +12,8 @@ from torch import Tensor
 from .activation import Activation
 from .backend import Backend, operations
 from .candidates import Shape
+from .lending import SAME_NODE
+from .matrices import Matrices
 from .rule import Rule
 from .trial import TOLERANCES, Trial, uneven_routing
 
@@ -61,6 +63,38 @@ def check_rows(hidden: int, experts: int, rule: Rule, dtype: torch.dtype, device
             ops.activate_backward(pre[:, :32].contiguous(), pre, kind, pre.new_empty(9, 32))[0],
         ],
     }
+    return _first_finding(calls)
+
+
+def check_lending(ranks: int, experts: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """The Triton kernels that plan loans and move matrices, with this device's memory in the place of each peer's."""
+    generator = torch.Generator().manual_seed(0)
+    demand = (torch.randint(16, (ranks, experts), generator=generator, device="cpu") ** 3).to(device)
+    nodes, budget = torch.arange(ranks, device=device) // 2, -(-int(demand.sum()) // ranks)
+    own, theirs = torch.randn(2, 3, 3, 72, 64, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    wanted = torch.ones(3, 3, dtype=torch.bool, device=device).tril(-1)
+
+    def moved(operation: Callable[..., None], mine: torch.dtype, peers: torch.dtype) -> list[Tensor]:
+        matrices, stacks = own[0].to(mine, copy=True), theirs.to(peers, copy=True)
+        buffers = stacks.view(torch.uint8).flatten(1).unbind()
+        addresses = torch.tensor([buffer.data_ptr() for buffer in buffers], device=device)
+        operation(Matrices(matrices.unbind()), buffers, addresses, wanted, 0, peers)
+        return [matrices, stacks]
+
+    def cleared(ops: Any) -> list[Tensor]:
+        ops.clear_matrices(stack := theirs[0].clone(), wanted[1])
+        return [stack]
+
+    calls: dict[str, Callable[[Any], Any]] = {
+        "plan_loans": lambda ops: ops.plan_loans(demand, nodes, budget, SAME_NODE),
+        "push_matrices": lambda ops: moved(ops.push_matrices, dtype, dtype),
+        "add_peer_matrices": lambda ops: moved(ops.add_peer_matrices, torch.float32, torch.float32),
+        "clear_matrices": cleared,
+    }
+    return _first_finding(calls)
+
+
+def _first_finding(calls: dict[str, Callable[[Any], Any]]) -> str | None:
     for name, call in calls.items():
         if finding := _finding(f"Triton's {name}", lambda call=call: _excess(call), 1.0):  # type: ignore[misc]
             return finding

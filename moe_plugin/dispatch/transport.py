@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_plugin.backend import row_backend
+from moe_plugin.backend import require_lending_kernels, row_backend
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, common_tokens
@@ -77,6 +77,8 @@ class Transport(nn.Module):
     @eager
     def _lend(self, x: Tensor, kept: KeptRoutes, experts: Any) -> Transfer:
         backend = row_backend(self.options, x)
+        if backend == "triton":
+            require_lending_kernels(ranks := group_size(self.expert_group), self.options.num_experts // ranks, x)
         return LendingTransfer(self._dispatcher(x), x, kept, experts.matrices(), self.expert_group, backend)
 
     def _pool(self, x: Tensor) -> Gather:

@@ -22,7 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_plugin_kernels import Peers, library, pull_rows, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels import Peers, lending, library, pull_rows, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels.matrices import Matrices
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.triton_ops import launch
 
@@ -40,6 +41,7 @@ class Case:
     score: str = "softmax"
     groups: tuple[int, int, int] = (1, 1, 1)
     every_router: bool = False  # also those without padding or losses, for a replay, and for the instance scope
+    lending_ranks: int = 0  # If given, only lending's kernels are compiled.
 
 
 CASES = {
@@ -53,6 +55,8 @@ CASES = {
     "bf16-widest": Case(torch.bfloat16, 512, 256, 4096, 64),
     "bf16-narrow": Case(torch.bfloat16, 64, 24, 1, 2),
     "tf32": Case(torch.float32, 2048, 1024, 64, 1, main_grad=torch.float32, tf32=True),
+    "lending": Case(torch.bfloat16, 2048, 1024, 128, 8, lending_ranks=8),
+    "lending-widest": Case(torch.bfloat16, 1001, 333, 4096, 8, lending_ranks=256),
     "bf16-ampere": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=80),
     "bf16-ada": Case(torch.bfloat16, 2048, 1024, 160, 6, capability=89, groups=(8, 3, 1)),
     "bf16-blackwell": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=100),
@@ -63,7 +67,21 @@ def meta(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def run_lending(case, tokens):
+    ranks, local = case.lending_ranks, case.experts // case.lending_ranks
+    lending.plan_loans(meta(ranks, local, dtype=torch.int64), meta(ranks, dtype=torch.int64), tokens, "triton")
+    peers = Peers((meta(2**40, dtype=torch.uint8),) * ranks, meta(ranks, dtype=torch.int64))
+    weights, gradients = (meta(local, case.hidden, case.width, dtype=dtype) for dtype in (case.dtype, torch.float32))
+    wanted = meta(ranks, local, dtype=torch.bool)
+    lending.push_matrices(Matrices([weights]), peers, wanted, 0, case.dtype, "triton")
+    lending.add_peer_matrices(Matrices(gradients.unbind()), peers, wanted, 128 * tokens, torch.float32, "triton")
+    lending.clear_matrices(gradients, wanted[0], "triton")
+
+
 def run_layer(case, tokens, rows):
+    if case.lending_ranks:
+        run_lending(case, tokens)
+        return
     rule = Rule(case.top_k, case.score, case.top_k > 1, 2.5, *case.groups, True, True)
     logits, bias = meta(tokens, case.experts, dtype=torch.float32), meta(case.experts, dtype=torch.float32)
     experts, weights, *_ = library.route(logits, bias, meta(tokens, dtype=torch.bool), None, *rule, "triton")

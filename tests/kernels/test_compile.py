@@ -12,6 +12,7 @@ from moe_plugin_kernels.triton_ops.tilings import HOPPER
 
 ROUTER = {"route", "add_partials", "route_backward", "count_slots", "scan_counts", "place_slots"}
 MOVERS = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused", "activate"}
+LENDING = {"plan_loans", "move_matrices", "clear_matrices"}
 # A Hopper multiprocessor. Each program also pays 1 KiB of shared memory to the system.
 SHARED_BYTES, REGISTERS = 228 * 1024, 65536
 KNOWN_SPILLS = {("bf16-blackwell", "project")}  # as docs/kernels.md says
@@ -23,7 +24,8 @@ def compile_case(case):
     result = subprocess.run([sys.executable, script, case], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert ROUTER | set(HOPPER) <= {k["kernel"] for k in kernels} <= ROUTER | MOVERS | set(HOPPER)
+    needed = LENDING if case.startswith("lending") else ROUTER | set(HOPPER)
+    assert needed <= {k["kernel"] for k in kernels} <= needed | MOVERS
     for k in kernels:
         assert not k["recompiled"], k
         assert k["scratch"] == 0 and not k["atomics"], k
@@ -59,3 +61,9 @@ def test_portable(case):
         assert not k["tma_loads"], k
         if k["kernel"] in HOPPER:
             assert k["tensor_cores"] == (case != "fp32") and k["tf32"] == (case == "tf32"), k
+
+
+@pytest.mark.parametrize("case", slow("lending", "lending-widest"))
+def test_lending(case):
+    moves = [k for k in compile_case(case) if k["kernel"] == "move_matrices"]
+    assert len(moves) == 2 and (case != "lending" or all(k["wide_loads"] for k in moves))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moe_plugin_kernels import Peers
+from moe_plugin_kernels import Peers, triton_ops, twins
 from moe_plugin_kernels.lending import add_peer_matrices, clear_matrices, plan_loans, push_matrices
 from moe_plugin_kernels.matrices import Matrices
 from tests.kernels.oracle import DEVICE
@@ -111,6 +111,12 @@ def test_clear_zeroes_the_wanted_matrices_and_no_others(backend):
     stack = torch.full((3, 71, 61), torch.nan, device=DEVICE)
     clear_matrices(stack, torch.tensor(WANTED[0], device=DEVICE), backend)
     assert not stack[[0, 2]].any() and stack[1].isnan().all()
+
+
+def test_the_check_at_first_use_passes_right_kernels_and_names_a_wrong_one(monkeypatch):
+    assert twins.check_lending(4, 3, torch.bfloat16, DEVICE) is None
+    monkeypatch.setattr(triton_ops, "add_peer_matrices", lambda *_: None)
+    assert "add_peer_matrices differs" in twins.check_lending(4, 3, torch.bfloat16, DEVICE)
 
 
 def test_matrices_that_do_not_fit_the_buffers_are_refused():

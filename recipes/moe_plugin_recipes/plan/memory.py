@@ -35,7 +35,8 @@ def rank_memory(job: Job, dispatch: Dispatch, name: str, stage: int, collapsed: 
         "peer_memory": dispatch.peer_memory(name) * job.is_moe(job.chunks(stage)[-1][-1]),
         "spare_slots": dispatch.spare_slots() * job.is_moe(job.chunks(stage)[-1][-1]),
     }
-    return parts | {"total": sum(parts.values())}
+    # A checkpoint passes through the host, where a rank holds at most its own weights and optimizer state.
+    return parts | {"total": sum(parts.values()), "host_save": parts["weights"] + parts["optimizer"]}
 
 
 def _schedule_peak(job: Job, stage: int, chunks: list[_Block]) -> tuple[int, int]:

@@ -24,7 +24,7 @@ def forecast_text(plan: dict[str, Any]) -> str:
         "Dispatcher": f"{plan['dispatcher']['name']}: {plan['dispatcher']['reason']}",
     }
     parts = ["weights", "gradients", "optimizer", "activations", "workspace", "peer_memory"]
-    parts += ["spare_slots"] * (capacity["overflow"] == "lend") + ["total", "worst_total"]
+    parts += ["spare_slots"] * (capacity["overflow"] == "lend") + ["total", "worst_total", "host_save"]
     memory = _table(
         ["stage", "parameters", *(part.replace("_", " ") for part in parts)],
         ([str(s["stage"]), _count(s["parameters"]), *(_size(s[part]) for part in parts)] for s in plan["memory"]),
