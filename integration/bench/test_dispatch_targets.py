@@ -14,6 +14,7 @@ def figures(capfd, options):
     return json.loads(capfd.readouterr().out)
 
 
+@pytest.mark.slow
 def test_lending_is_checked_timed_and_within_its_budget(capfd):
     *timed, fullest = figures(capfd, "lending --shape 32,16,0,8,2 --tokens 64 --samples 2")
     assert len(timed) == 4 and all(row["quartiles"][0] <= row["figure"] <= row["quartiles"][1] for row in timed)
@@ -23,7 +24,6 @@ def test_lending_is_checked_timed_and_within_its_budget(capfd):
 @pytest.mark.slow
 def test_eight_ranks_send_two_thirds_of_megatrons_bytes(capfd):
     (row,) = figures(capfd, "bytes")
-    print(row)
     assert 0.65 < row["figure"] <= 0.70
 
 

@@ -1,5 +1,7 @@
 """Lending against the dropless float64 oracle. `check_step` also holds each rank to its budget, under NaN."""
 
+import functools
+import itertools
 from functools import partial
 
 import pytest
@@ -182,51 +184,66 @@ def validation_may_keep_every_route(dispatcher):
     assert_all_close(outputs[False], [outputs[True][0], collapsed(dispatcher, {})(tokens()), outputs[True][0]])
 
 
-CASES = {
-    2: [
-        *((equals_the_oracle, dispatcher, load) for dispatcher in BOTH for load in LOADS),
-        (equals_the_oracle, "allgather", "collapsed"),
-        *((in_flight_under_recompute, dispatcher, kind) for dispatcher in BOTH for kind in RECOMPUTE),
-        *((layers_share_the_slots, dispatcher, kind) for dispatcher in BOTH for kind in list(RECOMPUTE)[:3]),
-        *((other_settings, dispatcher, name) for dispatcher in BOTH for name in VARIANTS),
-        *(
-            (function, dispatcher)
-            for function in (
-                partly_frozen,
-                under_autocast,
-                main_grad_is_whole_when_the_hook_runs,
-                two_backwards_of_one_forward,
-                a_second_derivative_is_refused,
-                training_may_follow_inference_mode,
-                validation_may_keep_every_route,
-            )
-            for dispatcher in BOTH
-        ),
-        (no_overflow_moves_no_weights,),
-    ],
-    4: [
-        *((equals_the_oracle, dispatcher, load) for dispatcher in BOTH for load in LOADS[:5]),
-        *((repeats_to_the_bit, dispatcher) for dispatcher in BOTH),
-        *((in_flight_under_recompute, dispatcher, "reentrant") for dispatcher in BOTH),
-        *((across_nodes, layout) for layout in ("two nodes", "uneven")),
-    ],
+def on_both(function, *choices):
+    return [(function, dispatcher, *rest) for dispatcher in BOTH for rest in itertools.product(*choices)]
+
+
+# For each batch of cases, its number of ranks. `integration/hosts` lends on four ranks across nodes.
+BATCHES = {
+    "usual": (
+        2,
+        [
+            *on_both(equals_the_oracle, LOADS[:5]),
+            *on_both(in_flight_under_recompute, ["none", "reentrant"]),
+            *on_both(layers_share_the_slots, ["none", "non-reentrant"]),
+            *on_both(other_settings, ["bf16", "odd shape"]),
+            *on_both(partly_frozen),
+            *on_both(main_grad_is_whole_when_the_hook_runs),
+            *on_both(a_second_derivative_is_refused),
+            *on_both(validation_may_keep_every_route),
+            (no_overflow_moves_no_weights,),
+        ],
+    ),
+    "collapsed on four": (4, on_both(equals_the_oracle, ["collapsed"])),
+    "further": (
+        2,
+        [
+            *on_both(equals_the_oracle, LOADS[5:]),
+            (equals_the_oracle, "allgather", "collapsed"),
+            *on_both(in_flight_under_recompute, ["non-reentrant", "selective"]),
+            *on_both(layers_share_the_slots, ["reentrant"]),
+            *on_both(other_settings, sorted(VARIANTS.keys() - {"bf16", "odd shape"})),
+            *on_both(under_autocast),
+            *on_both(two_backwards_of_one_forward),
+            *on_both(training_may_follow_inference_mode),
+            *on_both(compiled),
+        ],
+    ),
+    "further on four": (
+        4,
+        [
+            *on_both(equals_the_oracle, ["uniform", "skewed", "idle experts", "no tokens"]),
+            *on_both(repeats_to_the_bit),
+            *on_both(in_flight_under_recompute, ["reentrant"]),
+            *((across_nodes, layout) for layout in ("two nodes", "uneven")),
+        ],
+    ),
 }
 
 
-@pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
-def faults(request):
-    if request.param == "nccl" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    return {world: run_cases(world, cases, backend=request.param) for world, cases in CASES.items()}
+@functools.cache
+def faults(batch, backend):
+    return run_cases(*BATCHES[batch], backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("world", "case"), [pytest.param(w, c, id=f"{w}-{case_name(c)}") for w, cases in CASES.items() for c in cases]
+    ("batch", "index"),
+    [
+        pytest.param(batch, index, id=f"{world}-{case_name(case)}", marks=[pytest.mark.slow] * ("further" in batch))
+        for batch, (world, cases) in BATCHES.items()
+        for index, case in enumerate(cases)
+    ],
 )
-def test_lending(faults, world, case):
-    assert (fault := faults[world][CASES[world].index(case)]) is None, fault
-
-
-@pytest.mark.slow
-def test_a_compiled_layer_lends_between_its_graphs():
-    assert run_cases(2, [(compiled, dispatcher) for dispatcher in BOTH]) == [None, None]
+def test_lending(batch, index, backend):
+    assert (fault := faults(batch, backend)[index]) is None, fault

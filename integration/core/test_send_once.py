@@ -75,6 +75,30 @@ def receives_each_token_once(dispatcher):
     dist.all_reduce(tokens)
     used = (works[0].slots.position >= 0).any(1)
     assert used.sum() == len(works[0].x[used].unique(dim=0)) == tokens[dist.get_rank()] < works[0].slots.offsets[-1]
+    if dispatcher == "alltoall":  # Megatron's experts take these, and so need no second host wait.
+        assert works[0].counts.tolist() == works[0].slots.offsets.diff().tolist()
+
+
+class Operations(TorchDispatchMode):
+    """The name and the first operand's width of each operation that would be queued on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.queued = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and args and isinstance(args[0], torch.Tensor):
+            self.queued.append((func.overloadpacket.__name__, args[0].shape[-1:]))
+        return func(*args, **kwargs or {})
+
+
+def the_shared_expert_is_queued_right_after_the_rows(dispatcher):
+    layer = shard(make_layer(dispatcher=dispatcher, shared_width=7, **WIDE))
+    with Operations() as seen:
+        layer.shared.register_forward_pre_hook(lambda *_: seen.queued.append("shared"))
+        layer(randn(TOKENS, 12))
+    collective = {"alltoall": "alltoall_base_", "allgather": "_allgather_base_"}[dispatcher]
+    assert seen.queued[seen.queued.index("shared") - 1] == (collective, (12,))
 
 
 def second_derivative(dispatcher):
@@ -104,6 +128,7 @@ CASES = [
     *((equals_the_oracle, layout) for layout in ("two nodes", "interleaved", "uneven")),
     *((crosses_once, layout) for layout in LAYOUTS if layout != "one node"),
     *((receives_each_token_once, dispatcher) for dispatcher in ("alltoall", "rowwise")),
+    *((the_shared_expert_is_queued_right_after_the_rows, dispatcher) for dispatcher in ("alltoall", "allgather")),
     *((second_derivative, dispatcher) for dispatcher in DISPATCHERS),
 ]
 

@@ -28,7 +28,7 @@ FURTHER_CASES = {
     "expert tensor": "parallel.tensor=2 parallel.expert_tensor=2 train.global_batch=4 train.precision=bf16",
     "interleaved": "parallel.pipeline=2 parallel.virtual_pipeline=2 model.layers=4 train.global_batch=8",
     "lending": "parallel.expert=2 train.global_batch=4 moe.capacity.policy=rank moe.capacity.overflow=lend "
-    "moe.capacity.factor=1 moe.dispatcher=rowwise",
+    "moe.capacity.factor=1",
     "alltoall": "parallel.expert=2 train.global_batch=4 moe.dispatcher=alltoall",
     "rowwise": "parallel.expert=2 train.global_batch=4 moe.dispatcher=rowwise moe.capacity.policy=rank",
 }
@@ -63,7 +63,7 @@ def check_forecast(name, ranks, tolerance=0.05):
     if row["dispatcher"] != "rowwise":  # Its rows pass through no collective; tests/recipes/plan has its bytes.
         # Only alltoall's bytes depend on the routing, which is not quite balanced.
         sent = statistics.mean(rank["sent"] for rank in ranks)
-        assert sent == pytest.approx(row["rank_step_bytes"], rel=0.05 * (name == "alltoall")), name
+        assert sent == pytest.approx(row["rank_step_bytes"], rel=0.05 * (row["dispatcher"] == "alltoall")), name
     if name == "pipeline":
         tied, flops = plan["parameters"]["embeddings"], plan["flops"]
         assert plan["parameters"]["total"] + tied == sum(rank["parameters"] for rank in ranks)

@@ -56,7 +56,7 @@ class SideStream:
 
     def wait_on_host(self) -> None:
         """Until the device has reached the point at which this was made."""
-        if self.active and not self._begun.query():
+        if self.active:
             self._begun.synchronize()
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:

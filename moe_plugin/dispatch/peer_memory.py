@@ -18,12 +18,17 @@ ALIGNMENT = 128
 
 
 class PeerMemory:
-    """One for each group and device, shared by all layers. It holds nothing between two exchanges."""
+    """One for each group and device, shared by all layers. It holds nothing between two exchanges.
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
+    Memories whose barriers may run at once, on different streams, need different `channel`s: symmetric tensors from
+    one allocation share their signal pad.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int, channel: int = 0) -> None:
         self.size, self.rank = size, group.rank()
-        allocate = _symmetric if device.type == "cuda" else _mapped
-        buffers, self.barrier = allocate(group, device, size)
+        buffers, self.barrier = (
+            _symmetric(group, device, size, channel) if device.type == "cuda" else _mapped(group, size)
+        )
         self.peers = Peers(buffers, torch.tensor([buffer.data_ptr() for buffer in buffers], device=device))
 
     @staticmethod
@@ -53,7 +58,7 @@ _memories: dict[dist.ProcessGroup, dict[torch.device, PeerMemory]] = {}
 _Allocation = tuple[tuple[Tensor, ...], Callable[[], Any]]  # every rank's buffer, and a barrier
 
 
-def _symmetric(group: dist.ProcessGroup, device: torch.device, size: int) -> _Allocation:
+def _symmetric(group: dist.ProcessGroup, device: torch.device, size: int, channel: int) -> _Allocation:
     import torch.distributed._symmetric_memory as symmetric
 
     mine = symmetric.empty(size, dtype=torch.uint8, device=device)
@@ -63,10 +68,11 @@ def _symmetric(group: dist.ProcessGroup, device: torch.device, size: int) -> _Al
         mine if rank == group.rank() else handle.get_remote_tensor(rank, (size,), torch.uint8)
         for rank in range(group.size())
     )
-    return buffers, functools.partial(handle.barrier, channel=0)  # A kernel on the current stream; the host goes on.
+    # The barrier is a kernel on the current stream, so the host goes on.
+    return buffers, functools.partial(handle.barrier, channel=channel)
 
 
-def _mapped(group: dist.ProcessGroup, device: torch.device, size: int) -> _Allocation:
+def _mapped(group: dist.ProcessGroup, size: int) -> _Allocation:
     with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="moe-plugin-") as file:
         path: str | None = file.name
         try:

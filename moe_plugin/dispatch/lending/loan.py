@@ -51,7 +51,8 @@ class LendingTransfer:
     def wait(self) -> Work:
         work = self._transfer.wait()
         if self._held_back:
-            self._side.wait_on_host()
+            if work.counts is None:  # Otherwise the dispatcher has waited, for a later point.
+                self._side.wait_on_host()
             self._loan.request(self._side)
         if self._loan.carrier.idle:
             return Work(work.x, work.weights, replace(work.slots, offsets=work.slots.offsets[: self._local + 1]))

@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 class SpareSlots:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, layout: Layout, in_peer_memory: bool) -> None:
         self.group, self.starts = group, layout.starts
-        self.memory = PeerMemory(group, device, self.starts[-1]) if in_peer_memory else None
+        self.memory = PeerMemory(group, device, self.starts[-1], channel=1) if in_peer_memory else None
         if self.memory is None:
             buffer = torch.empty(self.starts[-1], dtype=torch.uint8, device=device)
         else:
