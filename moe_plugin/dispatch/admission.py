@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from moe_plugin import registry
 from moe_plugin.config import MAX_ROUTES, Capacity, MoEConfig
 from moe_plugin.dispatch.capacity import Budget, CapacityPolicy
-from moe_plugin.dispatch.lending.plan import LoanPlan
+from moe_plugin.dispatch.loan_plan import LoanPlan
 from moe_plugin.dispatch.placement import nodes_of, on_device
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, gathered, group_rank, group_size

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_plugin.dispatch.lending.plan import LoanPlan
+from moe_plugin.dispatch.loan_plan import LoanPlan
 from moe_plugin.dispatch.peer_memory import ALIGNMENT, PeerMemory
 from moe_plugin_kernels import Backend
 from moe_plugin_kernels.lending import add_peer_matrices, clear_matrices, push_matrices

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moe_plugin.dispatch.lending.plan import LoanPlan
+from moe_plugin.dispatch.loan_plan import LoanPlan
 from moe_plugin_recipes.plan.samples import LayerSamples, Setting
 
 _MOST_PLANNED = 2**15  # dispatches times ranks, for each factor; a plan takes one round for each rank

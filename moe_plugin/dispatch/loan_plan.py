@@ -1,4 +1,4 @@
-"""Which rank computes which routes. Every rank derives the same answer from the gathered counts."""
+"""Under lending, which rank computes which routes. Every rank derives the same answer from the gathered counts."""
 
 from dataclasses import dataclass
 
