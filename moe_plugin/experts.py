@@ -11,6 +11,7 @@ from moe_plugin import registry
 from moe_plugin.backend import kernels_for, row_backend, shape_of
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Pieces, Work
+from moe_plugin.errors import ConfigError
 from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
 from moe_plugin_kernels.experts import Delay
@@ -28,10 +29,12 @@ def compute_experts(
     owner: Handle | None = None,
     addend: Tensor | None = None,
     delay: Delay | None = None,
+    b1: Weights | None = None,
+    b2: Weights | None = None,
 ) -> Tensor:
     """Each row's weighted sum over its routes, `[S,H]`, on the kernels that `options` call for.
 
-    The other arguments are those of `routed_experts`.
+    The other arguments are those of `routed_experts`. A bias may also be one vector an expert.
     """
     x, first, second = work.x, pieces_of(w1), pieces_of(w2)
     flags = [main_grad] * len(first) if isinstance(main_grad, bool) else main_grad
@@ -56,11 +59,19 @@ def compute_experts(
                 owner=owner,
                 addend=addend,
                 delay=delay if work.loan is None else None,  # Borrowed gradients go back within backward.
+                b1=_stacked(b1, x.dtype),
+                b2=_stacked(b2, x.dtype),
             )
 
     if work.loan is None:
         return experts(first, second, flags)
+    if b1 is not None or b2 is not None:
+        raise ConfigError("cannot lend experts that have biases; set it to drop.", "capacity.overflow", "lend")
     return work.loan.compute(experts, work, first, second, flags)
+
+
+def _stacked(bias: Weights | None, dtype: torch.dtype) -> Tensor | None:
+    return None if bias is None else (bias if isinstance(bias, Tensor) else torch.stack(list(bias))).to(dtype)
 
 
 class Experts(nn.Module):

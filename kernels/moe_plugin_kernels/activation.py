@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from torch import Tensor, clamp, relu, sigmoid, tanh, where
+from torch import Tensor, abs, clamp, relu, sigmoid, tanh, where
 from torch.nn.functional import gelu, silu
 
 silu_backward, gelu_backward = torch.ops.aten.silu_backward.default, torch.ops.aten.gelu_backward.default
@@ -100,7 +100,7 @@ def backward(grad: Tensor, gate: Tensor, up: Tensor, kind: Any) -> tuple:
     grad = _function_backward(grad, bounded, kind)
     if kind.clamp > 0:
         grad = where(gate > kind.clamp, 0.0, grad)
-        grad_up = where((up > kind.clamp) | (up < -kind.clamp), 0.0, grad_up)
+        grad_up = where(abs(up) > kind.clamp, 0.0, grad_up)
     if kind.gate_cap > 0 and not kind.gated:
         grad = grad * _cap_slope(gate, kind.gate_cap)
     return value, grad, grad_up
@@ -140,7 +140,7 @@ def _function_backward(grad: Tensor, x: Tensor, kind: Any) -> Tensor:
 
 def _bounded_gate(gate: Tensor, kind: Any) -> Tensor:
     if kind.clamp > 0:
-        gate = where(gate > kind.clamp, kind.clamp, gate)
+        gate = clamp(gate, None, kind.clamp)
     if kind.gate_cap > 0 and not kind.gated:
         gate = _cap(gate, kind.gate_cap)
     return gate

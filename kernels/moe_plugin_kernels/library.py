@@ -4,24 +4,24 @@
 and results are contiguous.
 """
 
+import functools
 import itertools
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .activation import Activation
-from .backend import Backend, operations
-from .main_grad import main_grad_of, mark_accumulated
+from .backend import operations
+from .main_grad import main_grad_of, mark_accumulated, wait_before_hooks
 from .matrices import Matrices, pieces_of
 from .products import Products
 from .rule import Rule
 from .slots import SlotOrder, schedule_shape
 from .tracing import Handle, operator
 
-
-def _ops(backend: str) -> Any:
-    return operations(cast(Backend, backend))
+_ops: Callable[[str], Any] = functools.cache(operations)
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -101,20 +101,22 @@ def sort_slots(experts: Tensor, num_experts: int, rows: int, backend: str) -> tu
 
 @operator(lambda x, slots, _: x.new_empty(slots[0].shape[0], x.shape[1]))
 def gather_rows(x: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    return _ops(backend).gather_rows(x.contiguous(), SlotOrder(*slots))
+    return _ops(backend).gather_rows(x.contiguous(), SlotOrder.unchecked(*slots))
 
 
 @operator(lambda rows, slots, _: rows.new_empty(slots[1].shape[0], rows.shape[1]))
 def sum_rows(rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder(*slots))
+    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder.unchecked(*slots))
 
 
 @operator(lambda slots: slots[2].new_empty(schedule_shape(slots[0].shape[0], slots[2].shape[0] - 1)))
 def schedule_tiles(slots: list[Tensor]) -> Tensor:
-    return _ops("triton").schedule_tiles(SlotOrder(*slots))
+    return _ops("triton").schedule_tiles(SlotOrder.unchecked(*slots))
 
 
-def _activated(x: Tensor, weights: Any, w1: list[Tensor], slots: list[Tensor], kind: str, keep: bool, *_: Any) -> Any:
+def _activated(
+    x: Tensor, weights: Any, w1: list[Tensor], b1: Any, slots: list[Tensor], kind: str, keep: bool, *_: Any
+) -> Any:
     rows, height = slots[0].shape[0], w1[0].shape[-2]
     return x.new_empty(rows if keep else 0, height), x.new_empty(rows, height // Activation.parse(kind).halves)
 
@@ -124,6 +126,7 @@ def gate_up(
     x: Tensor,
     weights: Tensor,
     w1: list[Tensor],
+    b1: Tensor | None,
     slots: list[Tensor],
     activation: str,
     keep: bool,
@@ -133,7 +136,7 @@ def gate_up(
     """Without `keep`, the pre-activations have no rows."""
     product = Products(slots, candidate, _ops(backend))
     pre, hidden = product.gate_up(
-        x.contiguous(), weights.contiguous(), _matrices(w1), Activation.parse(activation), keep
+        x.contiguous(), weights.contiguous(), _matrices(w1), Activation.parse(activation), keep, *_dense(b1)
     )
     return x.new_empty(0, w1[0].shape[-2]) if pre is None else pre, hidden
 
@@ -217,6 +220,7 @@ def add_to_main_grad(
     for piece, placeholder in zip(
         pieces, accumulate(pieces, grad, rows, slots, first, candidate, backend), strict=True
     ):
+        wait_before_hooks(piece)
         if piece.grad is None:
             piece.grad = placeholder
     return key.clone()

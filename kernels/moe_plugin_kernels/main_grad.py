@@ -28,3 +28,19 @@ def mark_accumulated(weight: Tensor) -> Tensor:
     """
     weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo)
+
+
+def wait_before_hooks(weight: Tensor) -> None:
+    """Make the next run of the weight's accumulation node wait for the current stream.
+
+    That node runs on the stream that DDP was built on, and autograd synchronises it only with a gradient that it
+    receives. A compiled graph gives it none, so DDP's hook could reduce a `main_grad` that is still being written.
+    """
+    streams = torch.get_device_module(weight.device)
+    writer = streams.current_stream()
+
+    def wait(_: Tensor | None) -> None:
+        streams.current_stream().wait_stream(writer)
+        handle.remove()
+
+    handle = weight.register_hook(wait)

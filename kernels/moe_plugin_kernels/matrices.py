@@ -21,6 +21,13 @@ def experts_in(piece: Tensor) -> int:
     return piece.shape[0] if piece.dim() == 3 else 1
 
 
+def lie_in_reverse(pieces: Sequence[Tensor]) -> bool:
+    """Whether these are single matrices in one storage, the last of them first."""
+    if len(pieces) == 1 or pieces[0].data_ptr() < pieces[-1].data_ptr() or any(piece.dim() == 3 for piece in pieces):
+        return False
+    return pieces[0].untyped_storage().data_ptr() == pieces[-1].untyped_storage().data_ptr()
+
+
 class Matrices:
     """`pieces` are contiguous, and share a dtype, a device and their last two sizes."""
 
@@ -30,6 +37,7 @@ class Matrices:
         self.count = sum(map(experts_in, pieces))
         self.height, self.width = pieces[0].shape[-2:]
         self.dtype = pieces[0].dtype
+        self._located: tuple[Tensor, Tensor | None, int] | None = (pieces[0], None, 8) if self.stacked else None
 
     def unbind(self) -> list[Tensor]:
         return [matrix for piece in self.pieces for matrix in (piece.unbind() if piece.dim() == 3 else (piece,))]
@@ -50,20 +58,21 @@ class Matrices:
         view = self.view()
         return torch.cat([p.view(-1, self.height, self.width) for p in self.pieces]) if view is None else view
 
-    @functools.cached_property
+    @property
     def located(self) -> tuple[Tensor, Tensor | None, int]:
         """(base, table, unit): matrix e starts table[e] · unit elements after `base`. A stack needs no table.
 
         The unit is 8 where all distances allow it, which tells a kernel that it may use wide loads.
         """
-        if self.stacked:
-            return self.pieces[0], None, 8
+        if self._located:
+            return self._located
         base = min(self.pieces, key=Tensor.data_ptr)
         start = base.data_ptr()
         table, unit = _table(tuple(address - start for address in self._addresses()), self.dtype.itemsize, base.device)
         if base.is_cuda and torch.cuda.is_current_stream_capturing():
             _captured[id(table)] = table
-        return base, table, unit
+        self._located = base, table, unit
+        return self._located
 
     def _addresses(self) -> list[int]:
         size = self.height * self.width * self.dtype.itemsize

@@ -21,17 +21,19 @@ class Products:
     """
 
     def __init__(self, slots: list[Tensor], candidate: str, rows: Any) -> None:
-        self.slots, self.schedule = SlotOrder(*slots[:3]), slots[-1]
+        self.slots, self.schedule = SlotOrder.unchecked(*slots[:3]), slots[-1]
         self.candidate, self.rows = candidate, rows
         self.fused: Any = None if candidate in LIBRARY else operations("triton")
 
     def gate_up(
-        self, x: Tensor, weights: Tensor, w1: Matrices, kind: Activation, keep: bool
+        self, x: Tensor, weights: Tensor, w1: Matrices, kind: Activation, keep: bool, b1: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The pre-activations, if `keep`, and the weighted activations [R,I]."""
         if self.fused:
-            return self.fused.gate_up(x, weights, w1, self.slots, self.schedule, kind, keep, self.candidate)
+            return self.fused.gate_up(x, weights, w1, b1, self.slots, self.schedule, kind, keep, self.candidate)
         pre = self._multiply(self.rows.gather_rows(x, self.slots), w1, transpose=True)
+        if b1 is not None:
+            pre += b1[self.slots.experts_of(torch.arange(len(pre), dtype=torch.int32, device=pre.device))]
         return pre if keep else None, self.rows.activate(pre, kind, weights, self.slots)
 
     def project(self, rows: Tensor, w: Matrices, transpose: bool, addend: Tensor | None = None) -> Tensor:
@@ -63,9 +65,11 @@ class Products:
     def add_weight_grad(self, grad: Tensor, rows: Tensor, first: int, out: Matrices) -> None:
         """Add the same to `out`, of any dtype. Only `grouped_mm` rounds it to the operands' dtype first."""
         if self.candidate == "grouped_mm":
-            parts = self.weight_grad(grad, rows, first, out.count).split([experts_in(p) for p in out.pieces])
-            for piece, part in zip(out.pieces, parts, strict=True):
-                torch.add(piece, part.view(piece.shape), out=piece)
+            view = out.view()
+            targets = out.pieces if view is None else [view]
+            parts = self.weight_grad(grad, rows, first, out.count).split([experts_in(target) for target in targets])
+            for target, part in zip(targets, parts, strict=True):
+                target.add_(part.view(target.shape))
         else:
             self._weight_grad_into(grad, rows, first, out, add=True)
 

@@ -35,12 +35,12 @@ class _Refuse(torch.autograd.Function):
 
 
 def differentiable_gradients(
-    plain: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+    plain: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
 ) -> list[Tensor | None]:
     """The alternative to refusing: repeat the forward as `plain(*inputs)`, and let autograd differentiate that."""
     # One input may derive from another, as route weights do from x. Aliases keep each gradient a partial one.
-    aliases = [value.view_as(value) for value in inputs]
-    wanted = [alias for alias in aliases if alias.requires_grad]
+    aliases = [None if value is None else value.view_as(value) for value in inputs]
+    wanted = [alias for alias in aliases if alias is not None and alias.requires_grad]
     with torch.autocast(grad.device.type, enabled=False):
         grads = iter(torch.autograd.grad(plain(*aliases), wanted, grad, create_graph=True) if wanted else ())
-    return [next(grads) if alias.requires_grad else None for alias in aliases]
+    return [next(grads) if alias is not None and alias.requires_grad else None for alias in aliases]

@@ -24,9 +24,27 @@ class SlotOrder:
                     f"not {value.dtype} of shape {tuple(value.shape)} and strides {value.stride()}"
                 )
 
+    @classmethod
+    def unchecked(cls, order: Tensor, position: Tensor, offsets: Tensor) -> "SlotOrder":
+        """For tensors that come out of a checked order. Each operation of a layer rebuilds one."""
+        slots = object.__new__(cls)
+        vars(slots).update(order=order, position=position, offsets=offsets)
+        return slots
+
     @property
     def experts(self) -> int:
         return self.offsets.shape[0] - 1
+
+    def reversed(self) -> "SlotOrder":
+        """The same slots, for experts that are numbered from the last to the first."""
+        used = self.offsets[-1]
+        sources = used - torch.arange(1, len(self.order) + 1, dtype=torch.int32, device=used.device)
+        position = torch.where(self.position < 0, -1, used - 1 - self.position)
+        return SlotOrder(self.order.index_select(0, sources.clamp_(min=0)), position, used - self.offsets.flip(0))
+
+    def experts_of(self, rows: Tensor) -> Tensor:
+        """The int64 expert of each of these int32 sorted rows. A spare row, or -1, gets some valid expert."""
+        return torch.searchsorted(self.offsets[1:-1], rows, right=True)
 
     @property
     def tensors(self) -> list[Tensor]:

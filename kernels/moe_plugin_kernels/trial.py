@@ -125,8 +125,7 @@ class Trial:
 
     def _matrices(self, height: int, width: int, dtype: torch.dtype) -> Matrices:
         stack = self._normal(self.shape.experts, height, width, dtype=dtype).mul_(width**-0.5)
-        # Megatron's buffers hold its separate matrices in reverse order.
-        return Matrices([stack] if self.shape.layout == "stack" else stack.unbind()[::-1])
+        return Matrices([stack] if self.shape.layout == "stack" else stack.unbind())
 
     def _widened(self, operand: Any) -> Any:
         wider = torch.float32 if self.dtype.itemsize == 2 else torch.float64

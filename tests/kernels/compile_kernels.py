@@ -22,7 +22,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_plugin_kernels import Peers, lending, library, pull_rows, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels import (
+    Activation,
+    Kernels,
+    Peers,
+    lending,
+    library,
+    pull_rows,
+    routed_experts,
+    shared_down,
+    sort_slots,
+)
 from moe_plugin_kernels.matrices import Matrices
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.triton_ops import launch
@@ -42,8 +52,13 @@ class Case:
     groups: tuple[int, int, int] = (1, 1, 1)
     every_router: bool = False  # also those without padding or losses, for a replay, and for the instance scope
     lending_ranks: int = 0  # If given, only lending's kernels are compiled.
+    activation: str = "swiglu"
+    separate: bool = False  # one matrix an expert
+    biases: bool = False
+    candidate: str = "triton"
 
 
+FINE = torch.bfloat16, 2048, 1024, 64, 8
 CASES = {
     "bf16": Case(torch.bfloat16, 2560, 2560, 48, 4, main_grad=torch.float32),
     "bf16-fine": Case(torch.bfloat16, 2048, 1024, 64, 8, score="topk_softmax"),
@@ -60,6 +75,15 @@ CASES = {
     "bf16-ampere": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=80),
     "bf16-ada": Case(torch.bfloat16, 2048, 1024, 160, 6, capability=89, groups=(8, 3, 1)),
     "bf16-blackwell": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=100),
+    "bf16-ampere-large": Case(*FINE, capability=80, candidate="triton_128x128x32"),
+    "bf16-paired": Case(*FINE, main_grad=torch.float32, candidate="triton_128x128x64_tma"),
+    "bf16-wide": Case(*FINE, candidate="triton_128x256x64_tma"),
+    "bf16-separate": Case(*FINE, separate=True),
+    "bf16-geglu": Case(*FINE, activation="geglu"),
+    "bf16-squared-relu": Case(*FINE, activation="squared_relu"),
+    "bf16-clamped": Case(*FINE, activation="swiglu clamp=10.0"),
+    "bf16-situ": Case(*FINE, activation="situ_glu gate_cap=4.0 up_cap=25.0"),
+    "bf16-gpt-oss": Case(torch.bfloat16, 2880, 2880, 32, 4, activation="quick_geglu clamp=7.0 offset=1.0", biases=True),
 }
 
 
@@ -93,20 +117,25 @@ def run_layer(case, tokens, rows):
     slots = sort_slots(experts, case.experts, rows, backend="triton")
     position = slots.position
     x = meta(tokens, case.hidden, dtype=case.dtype)
-    w1 = meta(case.experts, 2 * case.width, case.hidden, dtype=case.dtype)
+    height = Activation.parse(case.activation).halves * case.width
+    w1 = meta(case.experts, height, case.hidden, dtype=case.dtype)
     w2 = meta(case.experts, case.hidden, case.width, dtype=case.dtype)
     operands = [t.requires_grad_() for t in (x, weights, w1, w2)]
     if case.main_grad:
         # One view into DDP's buffer is aligned, and one is not.
         w1.main_grad = meta(*w1.shape, dtype=case.main_grad)
         w2.main_grad = meta(w2.numel() + 1, dtype=case.main_grad)[1:].view(w2.shape)
-    out = swiglu_experts(*operands, slots, backend="triton", main_grad=case.main_grad is not None)
+    options = {"kernels": Kernels.all(case.candidate, "triton"), "activation": case.activation}
+    if case.biases:
+        options |= {name: w[:, :, 0].contiguous() for name, w in (("b1", w1), ("b2", w2))}
+    matrices = [w.unbind()[::-1] if case.separate else w for w in (w1, w2)]
+    out = routed_experts(x, weights, *matrices, slots, main_grad=case.main_grad is not None, **options)
     torch.autograd.grad(out, operands, torch.empty_like(out))
-    pre = meta(tokens, 2 * case.width, dtype=case.dtype).requires_grad_()
-    torch.autograd.grad(swiglu_down(pre, w2[0], backend="triton"), pre, x)
+    pre = meta(tokens, height, dtype=case.dtype).requires_grad_()
+    torch.autograd.grad(shared_down(pre, w2[0], activation=case.activation, backend="triton"), pre, x)
     if case.main_grad:  # inference needs one more kernel, which some of the cases suffice to cover
         with torch.no_grad():
-            swiglu_experts(*operands, slots, backend="triton")
+            routed_experts(*operands, slots, **options)
 
     peers = Peers((meta(2**40, dtype=torch.uint8),) * 2, meta(2, dtype=torch.int64))
     for width, dtype, index in ((case.hidden, case.dtype, position), (1, torch.int32, position[:, :1])):
@@ -145,6 +174,7 @@ def describe(kernel):
         "wgmma_overlaps": bool(re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x1", sass)),
         "tf32": bool(re.search(r"mma\S*\.tf32", ptx)),
         "tma_loads": "UTMALDG" in sass,
+        "prefetches": "CCTL.E.PF2" in sass,
         "async_copies": "LDGSTS" in sass,
         "tensor_cores": bool(re.search(r"\b(HMMA|HGMMA|UTCHMMA)", sass)),
         "wide_loads": bool(re.search(r"LDG\.E\.128", sass)),

@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,6 +53,24 @@ def interpreted_bfloat16(monkeypatch):
 
     monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: create_dot(self, widen(a), widen(b), *rest))
     monkeypatch.setattr(builder, "cast_impl", cast_bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def interpreted_ptx(monkeypatch):
+    """The two PTX instructions of Hopper's epilogues. The tanh is off by the most that the PTX manual allows."""
+
+    def create_inline_asm(self, text, constraints, values, *_):
+        (operand,) = values
+        if text.startswith("prefetch"):
+            result = interpreter.TensorHandle(np.zeros(operand.data.shape, np.int32), tl.int32)
+        else:
+            assert text.startswith("tanh.approx.f32")
+            error = np.where(operand.data.view(np.uint32) >> 7 & 1, np.float32(2**-11), np.float32(-(2**-11)))
+            result = interpreter.TensorHandle(np.tanh(operand.data) * (1 + error), tl.float32)
+        return SimpleNamespace(get_result=lambda index: result)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", create_inline_asm)
+    monkeypatch.setattr(launch, "INLINE_PTX", True)
 
 
 @pytest.fixture(params=["torch", "triton"])

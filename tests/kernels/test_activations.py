@@ -60,8 +60,9 @@ def test_routed_experts(activation, candidate, rows, dtype):
     check(activation, Kernels.all(candidate, rows), dtype)
 
 
-def test_an_ungated_activation_in_16_bits(path):
-    check("gelu", path, torch.bfloat16)
+@pytest.mark.parametrize("activation", ["gelu", "situ_glu gate_cap=2.0 up_cap=25.0"])
+def test_16_bits(path, activation):
+    check(activation, path, torch.bfloat16)
 
 
 @pytest.mark.parametrize("activation", FORMULAS)
@@ -81,3 +82,26 @@ def test_the_shared_expert(backend, activation):
 def test_no_activation_hides_a_nan(backend, activation):
     pre, w2 = torch.full((1, 2), torch.nan, device=DEVICE), torch.ones(1, 2 - ("glu" in activation), device=DEVICE)
     assert shared_down(pre, w2, activation=activation, backend=backend).isnan().all()
+
+
+@pytest.mark.parametrize("second_order", [False, True])
+def test_biases_and_an_addend(path, second_order):
+    """As in gpt-oss. The rows of x that have no used slot hold NaN, and so does their upstream gradient."""
+    activation, dtype = "quick_geglu clamp=1.0 offset=1.0", torch.float16
+    problem = make_problem((21, 0, 30), 2, 24, 16, dtype)
+    generator, routed = torch.Generator().manual_seed(1), (problem.experts >= 0).any(1)
+    shapes = (3, 32), (3, 24), problem.x.shape
+    b1, b2, addend = (torch.randn(s, generator=generator).to(DEVICE, dtype).requires_grad_() for s in shapes)
+    leaves, slots = [*problem.operands, b1, b2], sort_slots(problem.experts, 3)
+    out = routed_experts(*leaves[:4], slots, kernels=path, activation=activation, b1=b1, b2=b2, addend=addend)
+    *grads, grad_addend = torch.autograd.grad(out, [*leaves, addend], problem.upstream, create_graph=second_order)
+
+    wide = x, weights, w1, w2, b1, b2 = [t.detach().double().nan_to_num().requires_grad_() for t in leaves]
+    want = addend.detach().double()
+    for e in range(3):
+        y = FORMULAS[activation](x @ w1[e].T + b1[e]) @ w2[e].T + b2[e]
+        want = want + (weights * (problem.experts == e)).sum(1, keepdim=True) * y
+    wants = torch.autograd.grad(want, wide, problem.upstream.double().nan_to_num())
+    for actual, expected in zip((out, *grads), (want, *wants), strict=True):
+        assert_close(actual, expected, TOLERANCE[dtype])
+    assert torch.equal(grad_addend[routed], problem.upstream[routed])

@@ -39,23 +39,32 @@ def slow(*cases):
 
 
 @pytest.mark.parametrize(
-    "case", ["bf16", *slow("bf16-fine", "bf16-finest", "fp16", "bf16-ragged-edges", "bf16-widest")]
+    "case",
+    [
+        "bf16",
+        *slow("bf16-fine", "bf16-finest", "fp16", "bf16-ragged-edges", "bf16-widest"),
+        *slow("bf16-paired", "bf16-wide", "bf16-separate"),
+        *slow("bf16-geglu", "bf16-squared-relu", "bf16-clamped", "bf16-situ", "bf16-gpt-oss"),
+    ],
 )
 def test_hopper(case):
     kernels = compile_case(case)
     for k in kernels:
         if k["kernel"] in HOPPER:
-            resident = HOPPER[k["kernel"]].resident
+            resident = 256 // k["threads"]  # Tilings of four warps count on two programs a multiprocessor.
             assert resident * (k["shared"] + 1024) <= SHARED_BYTES, k
             assert resident * k["threads"] * k["registers"] <= REGISTERS, k
             assert k["wgmma"] and k["wgmma_overlaps"] and k["tma_loads"], k
             assert k["async_copies"] or k["kernel"] != "gate_up", k
+            assert k["prefetches"] == (k["kernel"] == "down_backward" and case != "fp16"), k
     if case != "bf16-ragged-edges":
         assert all(k["wide_loads"] for k in kernels if k["kernel"] in ("gather_rows", "sum_rows", "activate"))
         assert any(k["wide_loads"] for k in kernels if k["kernel"] == "pull_rows")
 
 
-@pytest.mark.parametrize("case", slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ada", "bf16-blackwell"))
+@pytest.mark.parametrize(
+    "case", slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ampere-large", "bf16-ada", "bf16-blackwell")
+)
 def test_portable(case):
     for k in compile_case(case):
         assert not k["tma_loads"], k

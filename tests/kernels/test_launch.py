@@ -1,3 +1,4 @@
+import heapq
 import inspect
 import itertools
 import subprocess
@@ -14,7 +15,7 @@ from moe_plugin_kernels.candidates import OPERATIONS
 from moe_plugin_kernels.slots import most_tiles
 from moe_plugin_kernels.triton_ops import launch
 from moe_plugin_kernels.triton_ops.schedule import schedule_tiles, tile_coordinates
-from moe_plugin_kernels.triton_ops.tilings import choose_tiling
+from moe_plugin_kernels.triton_ops.tilings import HOPPER, TILINGS, choose_tiling
 from tests.kernels.oracle import AWKWARD, DEVICE, SPARSE
 
 
@@ -77,3 +78,19 @@ def test_the_walk_visits_every_tile_once(row_tiles):
     out = torch.empty(row_tiles * 3, dtype=torch.int32, device=DEVICE)
     _walk[(len(out),)](out, row_tiles, 3, **launch.OPTIONS)
     assert sorted(out.tolist()) == list(range(len(out)))
+
+
+@pytest.mark.parametrize("operation", ["gate_up", "project", "down_backward"])
+def test_only_a_persistent_grid_needs_a_second_wave_beside_nccl(monkeypatch, operation):
+    """A count of equal tiles on an H100, for the `fine` shape, when programs go to whichever multiprocessor is free."""
+    monkeypatch.setattr(launch, "hardware", lambda device: launch.Hardware(hopper=True, multiprocessors=132))
+    tiles, persistent = 1056 * 8, HOPPER[operation]
+
+    def duration(tiling, multiprocessors):
+        (programs,), free = tiling.grid(tiles, DEVICE), [0] * (multiprocessors * tiling.resident)
+        for program in range(programs):
+            heapq.heapreplace(free, free[0] + len(range(program, tiles, programs)))
+        return max(free)
+
+    dealt = TILINGS[operation][persistent.name.removesuffix("_persistent")]
+    assert duration(dealt, 132 - 16) <= 1.2 * duration(persistent, 132) < 0.65 * duration(persistent, 132 - 16)

@@ -31,7 +31,7 @@ def calls(backend):
         "sort_slots": (experts, 3, 10),
         "gather_rows": (x, slots),
         "sum_rows": (rows, slots),
-        "gate_up": (x, weights, [w1], scheduled, "swiglu", True, backend),
+        "gate_up": (x, weights, [w1], strided(3, 12), scheduled, "swiglu", True, backend),
         "project": (hidden, [w2[0], w2[1:]], x, scheduled, True, backend),
         "down_backward": (rows, pre, weights, [w2], scheduled, "geglu", backend),
         "weight_grad": (rows, hidden, scheduled, 1, 2, backend),
@@ -42,7 +42,7 @@ def calls(backend):
 
 
 def test_every_operator_is_covered():
-    registered = {name for name, value in vars(library).items() if hasattr(value, "__wrapped__")}
+    registered = {name for name, value in vars(library).items() if hasattr(value, "__wrapped__") and name != "_ops"}
     assert registered - {"add_to_main_grad", "schedule_tiles"} == set(calls("torch"))  # Compiled layers test those.
 
 

@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_plugin_kernels import Kernels, library, routed_experts, sort_slots
 from moe_plugin_kernels.matrices import Matrices
 from moe_plugin_kernels.products import Products
+from moe_plugin_kernels.tracing import Handle
 from tests.compare import assert_close
 from tests.kernels.oracle import DEVICE, TOLERANCE, make_problem, solve
 
@@ -93,3 +94,23 @@ def test_unusable_main_grad_is_refused():
     problem.w2.main_grad = torch.zeros(2, 8, 16, device=DEVICE).mT
     with pytest.raises(ValueError, match="must be contiguous"):
         run(problem, problem.w1, problem.w2, "torch").backward(problem.upstream)
+
+
+def test_under_the_compiler_ddps_hook_waits_for_the_stream_that_writes(monkeypatch):
+    problem, events = make_problem((5, 9), 2, 16, 8, FP32), []
+    stream = torch.cuda.Stream if DEVICE.type == "cuda" else torch.cpu.Stream
+    monkeypatch.setattr(stream, "wait_stream", lambda self, writer: events.append("wait"))
+    owner = torch.nn.Module()
+    owner.w1, owner.w2, owner.handle = problem.w1.detach(), torch.nn.Parameter(problem.w2), Handle(owner)
+    owner.w2.main_grad = torch.zeros_like(owner.w2)
+    node = torch.autograd.graph.get_gradient_edge(owner.w2).node
+    node.register_hook(lambda *_: events.append(f"hook on {'written' if owner.w2.main_grad.any() else 'empty'}"))
+    slots, options = sort_slots(problem.experts, 2), {"kernels": Kernels.all("torch", "torch"), "main_grad": True}
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def experts(x):
+        return routed_experts(x, problem.weights, owner.w1, owner.w2, slots, owner=owner.handle, **options)
+
+    for _ in range(2):
+        experts(problem.x).backward(problem.upstream)
+    assert events == ["wait", "hook on written"] * 2

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from moe_plugin_kernels import Kernels, routed_experts, sort_slots
 from moe_plugin_kernels.matrices import Matrices
@@ -77,6 +78,16 @@ def test_evenly_spaced_matrices_reach_grouped_mm_without_a_copy():
     pieces = LAYOUTS["evenly-spaced"](torch.randn(4, 8, 16))
     stack = Matrices(pieces).stack()
     assert stack.data_ptr() == pieces[0].data_ptr() and torch.equal(stack, joined(pieces))
+
+
+def test_megatrons_reversed_matrices_reach_grouped_mm_without_a_copy(monkeypatch):
+    problem, read, product = make_problem(SIZES, 2, 24, 16, torch.float16), [], F.grouped_mm
+    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: read.append(b.data_ptr()) or product(a, b, offs=offs))
+    w1, w2 = (LAYOUTS["reversed-as-in-megatron"](w) for w in (problem.w1, problem.w2))
+    b1 = torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).to(problem.x)
+    out = run(problem, w1, w2, Kernels.all("grouped_mm", "torch"), b1=b1)
+    assert read == [w1[-1].data_ptr(), w2[-1].data_ptr()]
+    assert_close(out, run(problem, problem.w1, problem.w2, Kernels.all("torch", "torch"), b1=b1), 2**-10)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,6 @@ NEED_STOCK = {
     "experts": BOTH
     | {
         "activation_func": F.tanh,
-        "add_bias_linear": True,
         "fp4": "e2m1",
         "fp8": "hybrid",
         "moe_apply_probs_on_input": True,

@@ -55,23 +55,43 @@ def where(condition: tl.tensor, then: tl.tensor, otherwise: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, 0.0, x)  # Unlike tl.maximum this keeps a NaN, as torch does.
 
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
-    return tl.where(x < low, low, tl.where(x > high, high, x))
+    if low is not None:
+        x = tl.maximum(x, low, tl.PropagateNan.ALL)
+    return tl.minimum(x, high, tl.PropagateNan.ALL)
 
 
-def _compile_definitions() -> dict[str, Any]:
+@triton.jit
+def _hardware_tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _hardware_sigmoid(x: tl.tensor) -> tl.tensor:
+    return 0.5 * _hardware_tanh(0.5 * x) + 0.5
+
+
+def _compile_definitions(**replacements: Any) -> dict[str, Any]:
     """Each function of `definitions`, bound to this module's elementwise functions in place of torch's."""
-    names = globals() | {"Tensor": tl.tensor, "Any": tl.constexpr}
-    for name, function in inspect.getmembers(definitions, inspect.isfunction):
-        if function.__module__ == definitions.__name__:
-            names[name] = triton.jit(FunctionType(function.__code__, names))
+    names = globals() | {"Tensor": tl.tensor, "Any": tl.constexpr} | replacements
+    shared = [f for _, f in inspect.getmembers(definitions, inspect.isfunction) if f.__module__ == definitions.__name__]
+    for function in (silu.fn, silu_backward.fn, *shared):
+        names[function.__name__] = triton.jit(FunctionType(function.__code__, names))
     return names
 
 
-_compiled = _compile_definitions()
-forward, backward = _compiled["forward"], _compiled["backward"]
+_exact, _fast = _compile_definitions(), _compile_definitions(sigmoid=_hardware_sigmoid, tanh=_hardware_tanh)
+forward, backward = _exact["forward"], _exact["backward"]
+# The GPU's tanh takes one instruction, where an exact sigmoid takes eleven. Its relative error of at most 2^-11 is
+# an eighth of bf16's rounding, and too much for any other dtype.
+fast_forward, fast_backward = _fast["forward"], _fast["backward"]

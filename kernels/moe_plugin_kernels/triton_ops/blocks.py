@@ -5,8 +5,10 @@ keeps undefined rows out of the results. Offsets are 64-bit, except within a blo
 so kernels need no scratch memory and no `triton.set_allocator`.
 """
 
+import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,7 +21,7 @@ from .tilings import Tiling
 
 def rows_argument(rows: Tensor, tiling: Tiling, height: int, width: int) -> Any:
     """`rows` [R,W] as `load_rows` and `store_rows` take it."""
-    return create_ragged_descriptor(rows, [height, width]) if tiling.tma else rows
+    return _rebased(_ragged(rows.shape[1], rows.stride(0), height, width), rows) if tiling.tma else rows
 
 
 def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:
@@ -31,10 +33,30 @@ def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int
     block = [stack, tiling.n // stack, tiling.k] if transpose else [1, tiling.k, tiling.n]
     shape, strides = [w.count * stack, height, width], [height * width, width, 1]
     if table is None:
-        return TensorDescriptor(base, shape, strides, block)
+        return _rebased(_descriptor(tuple(shape), tuple(strides), tuple(block)), base)
     # Two more axes, in steps of 8 · 2^27 and of 8 elements, reach every aligned address after `base`. So one
     # descriptor serves matrices that lie anywhere, as Triton's ragged descriptor serves every group of rows.
-    return TensorDescriptor(base, [2**20, 2**27, stack, *shape[1:]], [2**30, 8, *strides], [1, 1, *block])
+    return _rebased(_descriptor((2**20, 2**27, stack, *shape[1:]), (2**30, 8, *strides), (1, 1, *block)), base)
+
+
+# Triton checks a descriptor's layout whenever one is made, which costs as much as the launch. So each layout is made
+# once, for any 16-bit tensor. A ragged one does not depend on the number of rows.
+@functools.cache
+def _ragged(columns: int, stride: int, height: int, width: int) -> TensorDescriptor:
+    like = torch.empty_strided((1, columns), (stride, 1), dtype=torch.bfloat16, device="meta")
+    return create_ragged_descriptor(like, [height, width])
+
+
+@functools.cache
+def _descriptor(shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...]) -> TensorDescriptor:
+    return TensorDescriptor(torch.empty(0, dtype=torch.bfloat16, device="meta"), [*shape], [*strides], [*block])
+
+
+def _rebased(layout: TensorDescriptor, base: Tensor) -> TensorDescriptor:
+    """`choose_tiling` has checked that `base` is aligned."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(vars(layout), base=base)
+    return descriptor
 
 
 @triton.jit
@@ -65,6 +87,24 @@ def load_rows(
         top = rows + (first + skip).to(tl.int64) * STRIDE
         block = tl.load(top + (i * STRIDE + j), (i < count - skip) & (j < WIDTH), 0.0)
     return block
+
+
+@triton.jit
+def prefetch_rows(
+    rows: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BR: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    """Start to bring a [BR,BC] block of 16-bit values into L2, a line of 128 bytes at a time. It takes no registers."""
+    i = tl.minimum(tl.arange(0, BR), count - 1)[:, None]
+    j = tl.minimum(column + 64 * tl.arange(0, BC // 64), WIDTH - 1)[None, :]
+    lines = (rows + first.to(tl.int64) * STRIDE + (i * STRIDE + j)).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -139,14 +179,9 @@ def halve_columns(block: tl.tensor) -> tl.tuple:
 @triton.jit
 def split_columns(block: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     """`block` as a tuple of PARTS blocks, from left to right."""
-    tl.static_assert((PARTS == 1 or PARTS == 2) or PARTS == 4)
     if PARTS == 1:
         parts = (block,)
-    elif PARTS == 2:
-        parts = halve_columns(block)
     else:
         left, right = halve_columns(block)
-        first, second = halve_columns(left)
-        third, fourth = halve_columns(right)
-        parts = (first, second, third, fourth)  # type: ignore[assignment]
+        parts = split_columns(left, PARTS // 2) + split_columns(right, PARTS // 2)
     return parts

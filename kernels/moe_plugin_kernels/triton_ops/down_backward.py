@@ -9,8 +9,17 @@ from ..activation import Activation
 from ..matrices import Matrices
 from ..slots import SlotOrder
 from .activate import sum_partials
-from .activation import backward
-from .blocks import load_rows, load_weights, locate, rows_argument, split_columns, store_rows, weights_argument
+from .activation import backward, fast_backward
+from .blocks import (
+    load_rows,
+    load_weights,
+    locate,
+    prefetch_rows,
+    rows_argument,
+    split_columns,
+    store_rows,
+    weights_argument,
+)
 from .launch import cdiv, launch
 from .schedule import count_tiles, grid_of, read_tile
 from .tilings import choose_tiling
@@ -37,6 +46,8 @@ def down_backward(
         return grad_pre, hidden, torch.zeros_like(weights)
 
     base, table, unit = w2.located
+    if kind.clamp and candidate == "triton":  # The clamp's masks would make the default tiling spill.
+        candidate = "triton_128x256x64_tma_persistent"
     tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=unit)
     column_tiles, block = cdiv(width, tiling.n), (tiling.m, tiling.n // tiling.parts)
     partials = weights.new_empty(rows, column_tiles)
@@ -59,6 +70,7 @@ def down_backward(
         WIDTH=width,
         KIND=kind,
         UNIT=unit,
+        PTX=tiling.uses_ptx(pre.dtype),
         **tiling.arguments(pre.dtype),
     )
     return grad_pre, hidden, sum_partials(partials, slots)
@@ -81,6 +93,7 @@ def _down_backward(
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
     UNIT: tl.constexpr,
+    PTX: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -90,13 +103,18 @@ def _down_backward(
 ) -> None:
     COLUMN_TILES: tl.constexpr = (WIDTH + BN - 1) // BN
     BC: tl.constexpr = BN // PARTS
-    STRIDE: tl.constexpr = KIND.halves * WIDTH
+    HALVES: tl.constexpr = KIND.halves
+    STRIDE: tl.constexpr = HALVES * WIDTH
     row_tiles = count_tiles(schedule, BM)
-    for tile in range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0)):
+    # Addresses that were moved out of this loop would take registers that the epilogue needs.
+    for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), disable_licm=True):
         expert, first, count, column_tile = read_tile(schedule, tile, row_tiles, COLUMN_TILES, BM)
         start = locate(table, expert, H * WIDTH, UNIT)
         i = tl.arange(0, BM)
         slot = tl.load(order + first + tl.minimum(i, count - 1))
+        if PTX:
+            for half in tl.static_range(HALVES):
+                prefetch_rows(pre + half * WIDTH, first, count, column_tile * BN, WIDTH, STRIDE, BM, BN)
 
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, H, BK):
@@ -114,7 +132,10 @@ def _down_backward(
             up = gate
             if KIND.gated:
                 up = load_rows(pre + WIDTH, first, count, 0, column, WIDTH, STRIDE, BM, BC, False).to(tl.float32)
-            value, grad_gate, grad_up = backward(parts[part] * weight, gate, up, KIND)
+            if PTX:
+                value, grad_gate, grad_up = fast_backward(parts[part] * weight, gate, up, KIND)
+            else:
+                value, grad_gate, grad_up = backward(parts[part] * weight, gate, up, KIND)
             # <grad_out, value @ w2.T> = <grad_out @ w2, value>, so the experts' outputs are not needed.
             partial += tl.sum(parts[part] * value, axis=1)
             store_rows(hidden, first, count, column, value * weight, WIDTH, WIDTH, TMA)

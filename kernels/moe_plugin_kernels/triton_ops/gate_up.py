@@ -1,5 +1,7 @@
 """The first product: gathers its rows as it loads them, and applies the activation and the route weight after."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from ..activation import Activation
 from ..matrices import Matrices
 from ..slots import SlotOrder
-from .activation import forward
+from .activation import fast_forward, forward
 from .blocks import halve_columns, load_weights, locate, rows_argument, split_columns, store_rows, weights_argument
 from .launch import cdiv, launch
 from .schedule import count_tiles, grid_of, read_tile
@@ -18,6 +20,7 @@ def gate_up(
     x: Tensor,
     weights: Tensor,
     w1: Matrices,
+    b1: Tensor | None,
     slots: SlotOrder,
     schedule: Tensor,
     kind: Activation,
@@ -34,6 +37,8 @@ def gate_up(
     if rows == 0 or weights.numel() == 0:
         return pre, hidden
 
+    if not kind.gated and tiling.tma:  # Each store is staged in shared memory, and would be twice as wide.
+        tiling = replace(tiling, parts=2 * tiling.parts)
     block = tiling.m, tiling.n // halves // tiling.parts
     kept = [None] if pre is None else [rows_argument(half, tiling, *block) for half in pre.chunk(halves, dim=1)]
     launch(
@@ -43,6 +48,7 @@ def gate_up(
         weights,
         weights_argument(w1, tiling, transpose=True, stack=halves),
         table,
+        b1,
         slots.order,
         schedule,
         kept[0],
@@ -53,6 +59,7 @@ def gate_up(
         J=weights.shape[1],
         KIND=kind,
         UNIT=unit,
+        PTX=tiling.uses_ptx(x.dtype),
         **tiling.arguments(x.dtype),
     )
     return pre, hidden
@@ -64,6 +71,7 @@ def _gate_up(
     weights: tl.tensor,  # [S,J]
     w1: tl.tensor,  # [2,I,H] an expert, or [1,I,H] without a gate
     table: tl.tensor,
+    b1: tl.tensor,  # [E,2I] or [E,I], or None
     order: tl.tensor,
     schedule: tl.tensor,
     gate_out: tl.tensor,  # [R,I] within the pre-activations, or None
@@ -74,6 +82,7 @@ def _gate_up(
     J: tl.constexpr,
     KIND: tl.constexpr,
     UNIT: tl.constexpr,
+    PTX: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -95,15 +104,18 @@ def _gate_up(
         sources = x + (slot // J).to(tl.int64)[:, None] * H
 
         total = tl.zeros((BM, BN), tl.float32)
+        if b1 is not None:  # Added first, it holds no registers in the epilogue.
+            lane = tl.arange(0, BN)[None, :]
+            within = column_tile * HALF + lane % HALF
+            total += tl.load(b1 + (expert * HALVES + lane // HALF) * WIDTH + within, within < WIDTH, 0.0).to(tl.float32)
         for k in range(0, H, BK):
             j = k + tl.arange(0, BK)[None, :]
             left = tl.load(sources + j) if H % BK == 0 else tl.load(sources + j, j < H, 0.0)
             right = load_weights(w1, expert, start, k, column_tile * HALF, H, WIDTH, BK, BN, True, HALVES, TMA)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
-        # Activate the rounded values, which are all that backward will see.
-        rounded = total.to(x.dtype.element_ty)
-        gates, ups = halve_columns(rounded) if KIND.gated else (rounded, rounded)
+        # Activating the rounded values would make the compiler round them one at a time, and not in pairs.
+        gates, ups = halve_columns(total) if KIND.gated else (total, total)
         gates, ups = split_columns(gates, PARTS), split_columns(ups, PARTS)
         for part in tl.static_range(PARTS):
             column = column_tile * HALF + part * (HALF // PARTS)
@@ -111,5 +123,5 @@ def _gate_up(
                 store_rows(gate_out, first, count, column, gates[part], WIDTH, HALVES * WIDTH, TMA)
             if up_out is not None:
                 store_rows(up_out, first, count, column, ups[part], WIDTH, HALVES * WIDTH, TMA)
-            value = forward(gates[part].to(tl.float32), ups[part].to(tl.float32), KIND)
+            value = fast_forward(gates[part], ups[part], KIND) if PTX else forward(gates[part], ups[part], KIND)
             store_rows(hidden, first, count, column, value * weight, WIDTH, WIDTH, TMA)

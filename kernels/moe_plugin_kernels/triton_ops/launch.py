@@ -1,7 +1,7 @@
 """How kernels are launched. Blocks depend on the GPU, the dtype and the widths, and never on the load."""
 
 import functools
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,9 @@ class Hardware:
     multiprocessors: int
 
 
+# Triton's interpreter cannot run inline PTX.
+INLINE_PTX = not triton.knobs.runtime.interpret
+_ALREADY = nullcontext()
 # The most programs that route, and that sort. They are the same on every GPU, and so is the order of the sums.
 ROUTING_PROGRAMS = 1024
 SORTING_PROGRAMS = 512
@@ -57,9 +60,11 @@ def token_blocks(tokens: int, lanes: int, elements: int = 1024) -> tuple[int, di
 
 def on_device_of(operand: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current device's current stream, wherever its arguments are."""
+    if operand.is_cuda:
+        return _ALREADY if operand.get_device() == torch.cuda.current_device() else torch.cuda.device_of(operand)
     if operand.is_cpu and not triton.knobs.runtime.interpret:
         raise RuntimeError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1; use backend='torch' on a CPU")
-    return torch.cuda.device_of(operand)
+    return _ALREADY
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:

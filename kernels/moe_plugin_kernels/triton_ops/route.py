@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rule import Rule
 from . import launch
-from .launch import OPTIONS, on_device_of, token_blocks
+from .launch import OPTIONS, cdiv, next_power_of_2, on_device_of, token_blocks
 from .scores import log_affinities, softmax_over
 
 # Below the key of every float.
@@ -25,7 +25,7 @@ def route(
         return experts, weights, counts.zero_(), sums.zero_()
 
     groups = rule.num_groups if rule.group_top_k < rule.num_groups else 1
-    lanes = {"BG": triton.next_power_of_2(groups), "BS": triton.next_power_of_2(size // groups)}
+    lanes = {"BG": next_power_of_2(groups), "BS": next_power_of_2(size // groups)}
     blocks, block = token_blocks(tokens, lanes["BG"] * lanes["BS"])
     programs = min(blocks, launch.ROUTING_PROGRAMS)
     partials = sums.new_empty(programs, 2 * size + 3)
@@ -50,13 +50,11 @@ def route(
             GROUP_SCORE_K=rule.group_score_k,
             MASS=rule.mass,
             Z=rule.z,
-            BK=triton.next_power_of_2(rule.top_k),
+            BK=next_power_of_2(rule.top_k),
             **lanes,
             **block,
         )
-        _add_partials[(triton.cdiv(2 * size + 3, 8),)](
-            partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS
-        )
+        _add_partials[(cdiv(2 * size + 3, 8),)](partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS)
     return experts, weights, counts, sums
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..rule import Rule
-from .launch import on_device_of, token_blocks
+from .launch import next_power_of_2, on_device_of, token_blocks
 from .scores import log_affinities, softmax_over
 
 
@@ -15,7 +15,7 @@ def route_backward(
     """As its twin, on fp32 logits."""
     (tokens, size), out = logits.shape, logits.new_empty(logits.shape)
     if tokens:
-        lanes = triton.next_power_of_2(size)
+        lanes = next_power_of_2(size)
         blocks, block = token_blocks(tokens, lanes)
         with on_device_of(logits):
             _route_backward[(blocks,)](

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..slots import SlotOrder
 from . import launch
-from .launch import OPTIONS, on_device_of, token_blocks
+from .launch import OPTIONS, cdiv, next_power_of_2, on_device_of, token_blocks
 
 
 def count_slots(experts: Tensor, num_experts: int) -> Tensor:
@@ -38,15 +38,15 @@ def sort_slots(experts: Tensor, num_experts: int, rows: int) -> SlotOrder:
 
 def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Each expert's slots `[E]`, those that come before each stretch `[programs,E]`, and how stretches are cut."""
-    lanes = triton.next_power_of_2(num_experts)
+    lanes = next_power_of_2(num_experts)
     blocks, block = token_blocks(experts.numel(), lanes, elements=2048)
-    each = triton.cdiv(blocks, launch.SORTING_PROGRAMS)
-    table = experts.new_empty(triton.cdiv(blocks, each), num_experts, dtype=torch.int32)
+    each = cdiv(blocks, launch.SORTING_PROGRAMS)
+    table = experts.new_empty(cdiv(blocks, each), num_experts, dtype=torch.int32)
     totals = experts.new_empty(num_experts, dtype=torch.int64)
     stretches = {"count": experts.numel(), "blocks": each, "E": num_experts, "BE": lanes, **block}
     with on_device_of(experts):
         _count_slots[(len(table),)](experts, table, **stretches)
-        _scan_counts[(triton.cdiv(num_experts, 8),)](
+        _scan_counts[(cdiv(num_experts, 8),)](
             table, totals, len(table), E=num_experts, BP=launch.SORTING_PROGRAMS, BE=8, **OPTIONS
         )
     return totals, table, stretches

@@ -19,7 +19,7 @@ class Tiling:
     k: int
     warps: int
     stages: int  # k-steps in flight
-    parts: int = 1  # the epilogue takes the tile's columns in 1, 2 or 4 parts, to spare registers and shared memory
+    parts: int = 1  # the epilogue takes the tile's columns in so many parts, to spare registers and shared memory
     resident: int = 1  # programs that fit on a multiprocessor together
     tma: bool = False
     # A persistent program takes every n-th tile. Otherwise each tile has a program, and the GPU deals those out to
@@ -29,6 +29,10 @@ class Tiling:
     @property
     def name(self) -> str:
         return f"triton_{self.m}x{self.n}x{self.k}{'_tma' * self.tma}{'_persistent' * self.persistent}"
+
+    def uses_ptx(self, dtype: torch.dtype) -> bool:
+        """Whether an epilogue takes Hopper's own instructions for tanh and for prefetching."""
+        return self.tma and dtype == torch.bfloat16 and launch.INLINE_PTX
 
     def grid(self, tiles: int, device: torch.device) -> tuple[int]:
         """`tiles` is a bound on their number."""
@@ -67,7 +71,7 @@ _POINTERS = Tiling(128, 128, 32, warps=8, stages=4, parts=2), PORTABLE
 TILINGS = {
     "gate_up": _named(replace(_WIDE, parts=1), replace(_PAIRED, parts=2), *_POINTERS),
     "project": _named(_WIDE, _PAIRED, *_POINTERS),
-    "down_backward": _named(_PAIRED, *_POINTERS),
+    "down_backward": _named(replace(_WIDE, parts=8), replace(_PAIRED, parts=8), *_POINTERS),
     "weight_grad": _named(replace(_WIDE, parts=4), _PAIRED, *_POINTERS, persistent=False),
 }
 # What the candidate "triton" means on Hopper.

@@ -39,12 +39,12 @@ _AGAINST_DISPATCHERS = (
 )
 _AGAINST_EXPERTS = (
     *_AGAINST_BOTH,
-    "add_bias_linear",
     "fp4",
     "fp8",
     "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "moe_ncclep_zero_copy",
+    "moe_single_grouped_bias",
     "moe_single_grouped_weight",
     "quant_recipe",
     "use_kitchen",

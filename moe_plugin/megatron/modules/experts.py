@@ -59,18 +59,19 @@ class PluginExperts(nn.Module):
     def _linears(self) -> list[nn.Module]:
         raise NotImplementedError
 
-    def _matrices(self, name: str) -> list[Tensor]:
+    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
+        """Each local expert's "weight" or "bias" in a linear module."""
         raise NotImplementedError
 
     @property
     def w1(self) -> list[Tensor]:
         """Each local expert's `[2I,H]`, or `[I,H]` without a gate. FSDP swaps parameters, so they are not cached."""
-        return self._matrices("linear_fc1")
+        return self._parameters_of("linear_fc1", "weight")
 
     @property
     def w2(self) -> list[Tensor]:
         """Each local expert's `[H,I]`."""
-        return self._matrices("linear_fc2")
+        return self._parameters_of("linear_fc2", "weight")
 
     def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
         """`w1` and `w2`, ready to be read."""
@@ -90,7 +91,11 @@ class PluginExperts(nn.Module):
         main_grad = all([hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in trained])  # noqa: C419
         delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
         work = work_of(rows, layout, weights)
-        return compute_experts(self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay), None
+        b1, b2 = (self._parameters_of(f"linear_fc{n}", "bias") if self.config.add_bias_linear else None for n in (1, 2))
+        y = compute_experts(
+            self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay, b1=b1, b2=b2
+        )
+        return y, None
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], None]) -> None:
         """DDP gives us one for each parameter whose gradient it expects from `backward_dw`, and not from autograd."""
@@ -105,7 +110,8 @@ class PluginExperts(nn.Module):
             self._delayed.pop(0)()
         for parameter in self.parameters():
             if parameter.requires_grad and parameter.grad is None:
-                parameter.grad = mark_accumulated(parameter)
+                # A bias gets ordinary gradients, which DDP would ignore for the rest of the step once it is marked.
+                parameter.grad = mark_accumulated(parameter) if parameter.dim() == 2 else torch.zeros_like(parameter)
         for hook in self._after_delayed:
             hook()
 
@@ -114,17 +120,17 @@ class PluginSequentialMLP(PluginExperts, SequentialMLP):
     def _linears(self) -> list[nn.Module]:
         return [linear for expert in self.local_experts for linear in (expert.linear_fc1, expert.linear_fc2)]
 
-    def _matrices(self, name: str) -> list[Tensor]:
-        return [getattr(expert, name).weight for expert in self.local_experts]
+    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
+        return [getattr(getattr(expert, linear), kind) for expert in self.local_experts]
 
 
 class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
     def _linears(self) -> list[nn.Module]:
         return [self.linear_fc1, self.linear_fc2]
 
-    def _matrices(self, name: str) -> list[Tensor]:
-        linear = getattr(self, name)
-        return [getattr(linear, f"weight{index}") for index in range(self.num_local_experts)]
+    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
+        module = getattr(self, linear)
+        return [getattr(module, f"{kind}{index}") for index in range(self.num_local_experts)]
 
 
 def class_of(builder: Any) -> Any:
@@ -167,8 +173,12 @@ def accept_other_names(experts: SequentialMLP | TEGroupedMLP, state: dict[str, A
         for index, matrix in enumerate(state.pop(f"{prefix}w{number}", ())):
             state[prefix + own.format(index=index, number=number)] = matrix
         for index in range(experts.num_local_experts):
-            if (key := prefix + other.format(index=index, number=number)) in state:
-                state[prefix + own.format(index=index, number=number)] = state.pop(key)
+            for kind in ("weight", "bias"):
+                theirs, ours = (
+                    name.format(index=index, number=number).replace("weight", kind) for name in (other, own)
+                )
+                if prefix + theirs in state:
+                    state[prefix + ours] = state.pop(prefix + theirs)
     # Extra states hold FP8 scales, which do not carry over between the classes.
     for key in [key for key in state if key.startswith(prefix) and "_extra_state" in key]:
         del state[key]
