@@ -6,7 +6,7 @@ RECIPE ?= olmo-tiny
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --durations=15
 
-.PHONY: train bench gpu alarm-rates kills test test-all lint
+.PHONY: train bench gpu alarm-rates kills test test-all lint docs
 
 train: $(VENV)/.installed
 	$(BIN)/moe-plugin train $(RECIPE) $(ARGS)
@@ -34,6 +34,14 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs-installed
+	$(BIN)/python docs/generate_reference.py $(ARGS)
+	$(BIN)/mkdocs build --strict
+
+$(VENV)/.docs-installed: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

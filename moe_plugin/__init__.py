@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_plugin.config import Balance, BalanceLoss, Bias, Capacity, MoEConfig
+from moe_plugin.config import Balance, BalanceLoss, Bias, Capacity, KernelChoice, MoEConfig
 from moe_plugin.config.merge import Scales
 from moe_plugin.config.presets import preset
 from moe_plugin.errors import ConfigError
@@ -26,6 +26,7 @@ __all__ = [
     "BiasController",
     "Capacity",
     "ConfigError",
+    "KernelChoice",
     "LayerReport",
     "MoE",
     "MoEConfig",

@@ -24,7 +24,17 @@ torch.serialization.add_safe_globals([*FROZEN_CLASSES, (Scales, "moe_plugin.merg
 
 
 class MoE(nn.Module):
-    """score → select → admit → dispatch → experts → combine → merge.
+    """A Mixture-of-Experts layer: a router, the routed experts and an optional shared expert.
+
+    These are its weights. `w1` has the gate's rows and then the up rows, or only I rows if the activation has no gate.
+
+        router.weight         [N,H]
+        router.balancer.bias  [N], fp32; a buffer, if the selection bias is in use
+        experts.w1            [E,2I,H]
+        experts.w2            [E,H,I]
+        shared.w1             [2·shared_width,H], with a shared expert
+        shared.w2             [H,shared_width], likewise
+        shared.gate           [1,H], with shared_gate
 
     Args:
         expert_group: the ranks over which the experts are spread. Each rank's expert gradients are then sums over the
@@ -69,11 +79,11 @@ class MoE(nn.Module):
         return self.experts, self
 
     def forward(self, x: Tensor, *, padding_mask: Tensor | None = None, document_ids: Tensor | None = None) -> Tensor:
-        """`x [...,S,H]` → the same shape.
+        """`x [...,sequence,H]` → the same shape.
 
         Args:
-            padding_mask: `[...,S]` bool, True at padding. Padding is not routed or counted, and its output is zero.
-            document_ids: `[...,S]` integers. For the instance scope, a sequence's tokens with one id are one document.
+            padding_mask: `[...,sequence]` bool, True at padding. It is not routed or counted, and its output is zero.
+            document_ids: `[...,sequence]` integers. For the instance scope, tokens with one id are one document.
         """
         self.router.balancer.require_agreement(self.expert_group)
         self._check(x, padding_mask, document_ids)

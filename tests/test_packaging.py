@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import re
 import tomllib
 from pathlib import Path
 
@@ -31,19 +30,17 @@ def keys(options, path=""):
         yield from keys(value, f"{path}{field.name}.") if dataclasses.is_dataclass(value) else [path + field.name]
 
 
-def test_the_manual_has_every_recipe_key():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    # These two sections serve outside recipes too, so their pages name the keys without a prefix.
-    names = [re.sub(r"^(moe|monitor\.alarm)\.", "", key) for key in keys(load_recipe("olmo-tiny"))]
-    assert [name for name in names if f"`{name}`" not in manual] == []
+def test_the_reference_has_every_recipe_key():
+    reference = (ROOT / "docs/reference/recipe-keys.md").read_text()
+    assert [key for key in keys(load_recipe("olmo-tiny")) if f"| `{key}` |" not in reference] == []
 
 
 # A name may be added here, and never removed.
 PROMISED = {
-    "moe_plugin": "Balance BalanceLoss Bias BiasController Capacity ConfigError LayerReport MoE MoEConfig Routes "
-    "Scales Step balance_loss preset rank_keep record_routes replay_routes route shard",
-    "moe_plugin.diagnostics": "Monitor read_routing",
-    "moe_plugin.dispatch": "DispatchSetup Dispatcher KeptRoutes Transfer Work",
+    "moe_plugin": "Balance BalanceLoss Bias BiasController Capacity ConfigError KernelChoice LayerReport MoE "
+    "MoEConfig Routes Scales Step balance_loss preset rank_keep record_routes replay_routes route shard",
+    "moe_plugin.diagnostics": "Finding Interval Layer Monitor Monitoring RoutingRecord Thresholds read_routing",
+    "moe_plugin.dispatch": "Borrowed Budget CapacityPolicy DispatchSetup Dispatcher KeptRoutes LoanPlan Transfer Work",
     "moe_plugin.lightning": "ExpertBiasUpdate ExpertParallelStrategy GPTModule LoadBalancing MegatronStrategy "
     "RoutingMonitor WindowLoader",
     "moe_plugin.megatron": "RoutingWatch config_from_megatron install run_on_cpu with_prepass",

@@ -19,7 +19,7 @@ from moe_plugin.megatron.compat.versions import has_trainer
 from moe_plugin_recipes.loading import load_recipe
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 
@@ -45,7 +45,7 @@ def test_links_and_anchors_exist_and_every_block_is_of_a_known_kind(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], file
     kinds = {kind for kind, _ in FENCE.findall(PAGES[page].read_text())}
     assert kinds <= {"python", "sh", "yaml", "toml", "text", "console"}
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    assert page in ("README.md", "index.md") or f"({PAGES[page].relative_to(ROOT)})" in PAGES["README.md"].read_text()
 
 
 @pages_with("yaml")

@@ -8,11 +8,19 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class SlotOrder:
-    """Slots sorted by expert. Experts [[1, -1], [0, 1]] give order [2, 0, 3, spare] and offsets [0, 1, 3]."""
+    """Routes sorted by expert. A slot is one route's place in `[S,J]`.
 
-    order: Tensor  # [R] int32 slot of each sorted row; entries at and past offsets[-1] are spare and may hold anything
-    position: Tensor  # [S,J] int32 inverse of order; -1 where the slot is unused
-    offsets: Tensor  # [E+1] int32, on the device; expert e owns the sorted rows offsets[e]:offsets[e+1]
+    Experts `[[1, -1], [0, 1]]` give the order `[2, 0, 3, spare]` and the offsets `[0, 1, 3]`.
+
+    Attributes:
+        order: `[R]` int32, the slot of each sorted row. Entries from `offsets[-1]` on are spare, and may hold anything.
+        position: `[S,J]` int32, the inverse of `order`; -1 where the slot is unused.
+        offsets: `[E+1]` int32, on the device. Expert e owns the sorted rows `offsets[e]:offsets[e+1]`.
+    """
+
+    order: Tensor
+    position: Tensor
+    offsets: Tensor
 
     def __post_init__(self) -> None:
         # Kernels read these through bare pointers.

@@ -10,6 +10,7 @@ from moe_plugin.config.options import (
     BalanceLoss,
     Bias,
     Capacity,
+    KernelChoice,
     MoEConfig,
     Scope,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "BalanceLoss",
     "Bias",
     "Capacity",
+    "KernelChoice",
     "MoEConfig",
     "Scope",
 ]

@@ -110,7 +110,7 @@ def _field(key: str, value: Any, hint: Any) -> Any:
     try:
         return _convert(key, value, hint)
     except _Mismatch:
-        raise ConfigError(f"must be {_describe(hint)}.", key, value) from None
+        raise ConfigError(f"must be {describe_type(hint)}.", key, value) from None
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
@@ -144,14 +144,15 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     raise _Mismatch
 
 
-def _describe(hint: Any) -> str:
+def describe_type(hint: Any) -> str:
+    """An annotation in words, for errors and for the manual."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe, arguments))
+        return " or ".join(map(describe_type, arguments))
     if origin is Literal:
         return "one of " + ", ".join(arguments)
     if origin is tuple:
-        return "[" + ", ".join("..." if item is ... else _describe(item) for item in arguments) + "]"
+        return "[" + ", ".join("..." if item is ... else describe_type(item) for item in arguments) + "]"
     if dataclasses.is_dataclass(hint):
         return "a mapping of " + ", ".join(field.name for field in dataclasses.fields(hint))
     return _NOUNS.get(hint, "a mapping")

@@ -7,7 +7,12 @@ from moe_plugin.config.fields import Options, frozen
 
 @frozen
 class Scales(Options):
-    """The gain of the routed mixture and of the shared expert."""
+    """The two factors of the merge.
+
+    Attributes:
+        routed: Multiplies the weighted sum of the selected experts.
+        shared: Multiplies the shared expert.
+    """
 
     routed: float = 1.0
     shared: float = 1.0

@@ -24,7 +24,12 @@ MAX_ROUTES = 2**31 - 1  # Routes are numbered in int32.
 
 @frozen
 class BalanceLoss(Options):
-    """A load-balancing loss. Its `scope` says which tokens have to use the experts evenly together."""
+    """A load-balancing loss.
+
+    Attributes:
+        scope: Which tokens have to use the experts evenly together.
+        coeff: The loss's coefficient: a number, or `[step, value]` points joined by straight lines.
+    """
 
     scope: Scope = "local"
     coeff: Schedule = 0.0
@@ -35,7 +40,12 @@ class BalanceLoss(Options):
 
 @frozen
 class Balance(BalanceLoss):
-    """The main load-balancing loss, and any further ones. `loss` names the function that all of them apply."""
+    """The main load-balancing loss, with the fields of `BalanceLoss`, and any further ones.
+
+    Attributes:
+        extra: Further losses, each with another scope.
+        loss: The function that all of them apply: `switch`, which is N·Σᵢ fᵢ·pᵢ, or a registered one.
+    """
 
     extra: tuple[BalanceLoss, ...] = ()
     loss: str = "switch"
@@ -54,10 +64,14 @@ class Balance(BalanceLoss):
 
 @frozen
 class Bias(Options):
-    """The bias that is added to the scores when experts are selected, and the controller that moves it each step.
+    """The bias that is added to the scores when experts are selected.
 
-    A `frozen` bias is used and saved, but never moves. Nor does that of a router whose weight requires no gradient,
-    unless `with_frozen_router` is set.
+    Attributes:
+        rate: How far the bias moves in a step: a number, or `[step, value]` points joined by straight lines. At 0 there
+            is no bias, except under `quantile`.
+        controller: The rule that moves it: `sign`, `quantile` (which needs no rate) or a registered one.
+        frozen: Use and save the bias, but never move it.
+        with_frozen_router: Move the bias even if the router's weight requires no gradient.
     """
 
     rate: Schedule = 0.0
@@ -80,14 +94,27 @@ class Bias(Options):
 
 @frozen
 class Capacity(Options):
-    """Which requested routes are kept (Section 10.3). `max_tokens` bounds one rank's tokens in one forward."""
+    """Which requested routes are kept.
+
+    Attributes:
+        policy: `dropless` keeps all routes. `rank` limits all of a rank's experts together, and `expert` limits each
+            one. A registered policy serves too.
+        factor: The limit, as a multiple of an even load.
+        max_tokens: The most tokens that one rank has in one forward. The limit is computed from it. Recipes and the
+            launcher derive it; set it yourself for `MoE`.
+        order: Which routes go first. `tail` drops those of a rank's last experts and last sources. `fair` cuts the
+            hottest experts, evenly over the sources, and drops the lowest weights.
+        overflow: `lend` drops nothing: ranks with room borrow the experts and compute the overflow. It needs
+            `policy=rank` and a `factor` of at least 1.
+        drop_in_validation: `false` makes the layer dropless in eval mode.
+    """
 
     policy: str = "dropless"
     factor: float = 1.25
     max_tokens: int | None = None
     order: Literal["tail", "fair"] = "tail"
-    overflow: Literal["drop", "lend"] = "drop"  # With lend, ranks that have room borrow the experts.
-    drop_in_validation: bool = True  # False makes a layer dropless in eval mode.
+    overflow: Literal["drop", "lend"] = "drop"
+    drop_in_validation: bool = True
 
     def check(self) -> None:
         object.__setattr__(self, "policy", registry.capacity_policies.canonical("policy", self.policy))
@@ -100,7 +127,17 @@ class Capacity(Options):
 
 @frozen
 class KernelChoice(Options):
-    """A candidate's name for each matrix product of the routed experts. `auto` leaves it to `experts`."""
+    """Names the implementation of each matrix product of the routed experts. `moe-plugin tune` lists the candidates,
+    and `auto` leaves the choice to `experts` and the tuned table.
+
+    Attributes:
+        gate_up: The first product of forward, with the activation.
+        down: The second product of forward.
+        down_backward: The gradient of the activation's input.
+        w2_grad: The gradient of the second matrix.
+        w1_grad: The gradient of the first matrix.
+        x_grad: The gradient of the experts' input.
+    """
 
     gate_up: str = "auto"
     down: str = "auto"
@@ -116,7 +153,42 @@ class KernelChoice(Options):
 
 @frozen
 class MoEConfig(Options):
-    """One MoE layer. `merge`, `balance`, `bias` and `capacity` also accept plain mappings."""
+    """One MoE layer's options. Those that are classes also accept plain mappings.
+
+    Attributes:
+        hidden_size: H, the model's width, at most 2¹⁸. A recipe takes it from `model.hidden_size`.
+        expert_width: I, one expert's width, at most 2¹⁸.
+        num_experts: N, at most 4096.
+        top_k: K, the experts that a token selects, at most 64.
+        shared_width: The width of all shared experts together, as one MLP; 0 means none.
+        shared_gate: Multiply the shared expert by a learned sigmoid.
+        activation: The experts' activation. Those that end in `glu` are gated.
+        score: How logits become scores: `softmax`, `topk_softmax`, `sigmoid`, `sqrtsoftplus` or a registered function.
+        normalize: Make a token's K weights sum to 1 before the merge. `top_k=1` needs `false`.
+        num_groups: Groups of adjacent experts, for group-limited routing.
+        group_top_k: A token selects its experts within this many best groups.
+        group_score_k: A group is ranked by the sum of this many best scores. By default `top_k // group_top_k`, as in
+            Megatron. DeepSeek-V3 in transformers sums 2.
+        merge: The factors of the routed and the shared experts: `olmo`, `routed_unit_sum`, `equal_branch_mass`,
+            `width_proportional`, a registered rule, or the two `Scales` themselves.
+        z_loss_coeff: The coefficient of the z-loss: a number, or `[step, value]` points joined by straight lines.
+        balance: The load-balancing losses.
+        bias: The selection bias.
+        capacity: The limit on a rank's routes.
+        dispatcher: How tokens reach their experts' ranks: `auto`, `local`, `alltoall`, `allgather`, `rowwise` or a
+            registered one. In Megatron, `megatron` keeps the job's own.
+        experts: What computes the routed experts: `auto`, `triton`, `grouped_mm`, `torch` or a registered module. In
+            Megatron also `megatron` or `transformer_engine`. `auto` logs its choice once, at level INFO of the
+            `moe_plugin` logger.
+        kernels: The implementation of each matrix product.
+        triton: `false` turns off every Triton kernel, the router's and the sort's too.
+        activation_clamp: For a gated activation other than `situ_glu`: cuts the gate off above this, and the up values
+            at both ends.
+        activation_offset: For a gated activation: added to the up values.
+        activation_cap: The soft bound cap · tanh(x / cap) on the gate of `situ_glu`, which needs it, or on an ungated
+            activation's input.
+        activation_up_cap: The same bound on the up values of `situ_glu`.
+    """
 
     hidden_size: int
     expert_width: int
@@ -138,11 +210,11 @@ class MoEConfig(Options):
     dispatcher: str = "auto"
     experts: str = "auto"
     kernels: KernelChoice = field(default=KernelChoice())
-    triton: bool = True  # False turns off every Triton kernel, the router's and the sort's too.
-    activation_clamp: float | None = None  # Cuts the gate off above this, and the up values at both ends.
-    activation_offset: float = 0.0  # Added to the up values.
-    activation_cap: float | None = None  # The soft bound cap · tanh(x / cap) on SiTU's gate, or on an ungated input.
-    activation_up_cap: float | None = None  # The same on SiTU's up values.
+    triton: bool = True
+    activation_clamp: float | None = None
+    activation_offset: float = 0.0
+    activation_cap: float | None = None
+    activation_up_cap: float | None = None
 
     def check(self) -> None:
         self.require_range("hidden_size", 1, MAX_WIDTH)

@@ -3,28 +3,28 @@
 A recipe keeps them in `<run_dir>/routing/`. `header.json` has the version, each `Layer`, and the names along the
 metric and term axes. Each array below is a file `<name>.bin` of raw little-endian rows, one for each logging interval.
 
-Axes: I intervals, L layers, M `names.METRICS`, N experts, R ranks of an expert group, B `names.POSITION_BINS`.
-Where layers differ, N and R are the largest, and the rest is zero. Counts are sums over the interval and all ranks.
+The shapes are those of one row: L layers, M metrics, N experts, P ranks of an expert group, B parts of the sequence.
+Where layers differ, N and P are the largest, and the rest is zero. Counts are sums over the interval and all ranks.
 
-    steps               [I]       int64    optimizer steps finished at the interval's end; written last
-    lengths             [I]       int64    optimizer steps in the interval
-    loss                [I]       float32  mean task loss (cross-entropy); NaN if the loop gave none
-    mtp_loss            [I]       float32  mean weighted loss of Megatron's multi-token prediction; 0 if none
-    other_loss          [I]       float32  mean of the objective's further terms outside the MoE layers; 0 if none
-    metrics             [I,L,M]   float32  see `names`; NaN where not measured
-    losses              [I,L,7]   float32  mean unscaled loss of each of `names.TERMS`; NaN where it is off
-    weighted_losses     [I,L,7]   float32  the same times its coefficient. With the losses above: the objective
-    requested           [I,L,N]   int64    requested routes by expert
-    dropped             [I,L,N]   int64    dropped routes by expert; kept = requested − dropped
-    soft_mass           [I,L,N]   float32  mean normalised score of each expert
-    bias                [I,L,N]   float32  the selection bias at the interval's end
-    traffic             [I,L,R,R] float32  requested routes from a source (row) to a destination, over all groups
-    dropped_by_source   [I,L,R]   int64    dropped routes by source; its requested ones are its row of `traffic`
-    requested_by_place  [I,L,B]   int64    requested routes by position, in B equal parts of the sequence
-    dropped_by_place    [I,L,B]   int64    dropped routes, likewise
+    steps               []        int64    optimizer steps finished at the interval's end; written last
+    lengths             []        int64    optimizer steps in the interval
+    loss                []        float32  mean task loss (cross-entropy); NaN if the loop gave none
+    mtp_loss            []        float32  mean weighted loss of Megatron's multi-token prediction; 0 if none
+    other_loss          []        float32  mean of the objective's further terms outside the MoE layers; 0 if none
+    metrics             [L,M]     float32  in the header's order; NaN where not measured
+    losses              [L,7]     float32  mean unscaled loss of each scope, and the z-loss; NaN where it is off
+    weighted_losses     [L,7]     float32  the same times its coefficient. With the losses above: the objective
+    requested           [L,N]     int64    requested routes by expert
+    dropped             [L,N]     int64    dropped routes by expert; kept = requested − dropped
+    soft_mass           [L,N]     float32  mean normalised score of each expert
+    bias                [L,N]     float32  the selection bias at the interval's end
+    traffic             [L,P,P]   float32  requested routes from a source (row) to a destination, over all groups
+    dropped_by_source   [L,P]     int64    dropped routes by source; its requested ones are its row of `traffic`
+    requested_by_place  [L,B]     int64    requested routes by position, in B equal parts of the sequence
+    dropped_by_place    [L,B]     int64    dropped routes, likewise
 
 `samples.bin` has records of one dispatch (a microbatch of each source of one expert group), for some layers in each
-interval: `step` int64 (the interval's), `layer` int64 (an index), `requested` and `kept` `[R,N]` int32 by source and
+interval: `step` int64 (the interval's), `layer` int64 (an index), `requested` and `kept` `[P,N]` int32 by source and
 expert. The layer's capacity settings turn the one into the other. `alarms.jsonl` has one `Finding` a line.
 
 Files only grow, and whatever lies beyond the last entry of `steps` is ignored, so a live or killed run reads whole.
@@ -53,28 +53,47 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Layer:
-    """One watched layer. The capacity settings are those of `moe_plugin.dispatch.capacity.Budget`."""
+    """One watched layer.
+
+    Attributes:
+        name: The layer's name in the metrics.
+        num_experts, top_k: N and K.
+        ranks: P, the ranks of its expert group.
+        scope: The scope of the balance batches over which its balance metrics are computed.
+        policy: A capacity policy's name, or `megatron` for Megatron's limit on each source's experts.
+        factor, order, overflow: As in `Capacity`.
+        max_tokens: The most tokens of one source, which pools its expert-tensor ranks.
+        rows: The most routes that one destination keeps.
+    """
 
     name: str
     num_experts: int
     top_k: int
-    ranks: int = 1  # in its expert group
-    scope: str = "local"  # of the balance batches over which `names.BATCH` is computed
-    policy: str = "dropless"  # a capacity policy's name, or "megatron" for Megatron's limit on each source's experts
+    ranks: int = 1
+    scope: str = "local"
+    policy: str = "dropless"
     factor: float | None = None
     order: str = "tail"
-    max_tokens: int | None = None  # of one source, which pools its expert-tensor ranks: Budget.routes / top_k
-    rows: int | None = None  # the most routes that one destination keeps
-    overflow: str = "drop"  # or "lend"
+    max_tokens: int | None = None
+    rows: int | None = None
+    overflow: str = "drop"
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One alarm in one layer."""
+    """One alarm in one layer.
+
+    Attributes:
+        step: The step at which it fired.
+        layer: The layer's name.
+        kind: `gerrymandering`, `dying_experts`, `sustained_drops`, `oscillating_bias` or `nonfinite_scores`.
+        evidence: What was measured, as a sentence.
+        advice: What to try.
+    """
 
     step: int
     layer: str
-    kind: str  # gerrymandering, dying_experts, sustained_drops, oscillating_bias or nonfinite_scores
+    kind: str
     evidence: str
     advice: str
 
@@ -84,7 +103,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class RoutingRecord:
-    """A run's files. `record[name]` is an array of the table above, or one metric as `[I,L]`."""
+    """A run's routing files. `record[name]` is one of their arrays, or one metric as `[intervals, layers]`.
+
+    Attributes:
+        layers: The watched layers.
+        metric_names: The names along the last axis of the `metrics` array.
+        arrays: Every array by name, mapped from its file.
+        samples: The sampled dispatches.
+        alarms: Every alarm so far.
+    """
 
     layers: tuple[Layer, ...]
     metric_names: tuple[str, ...]

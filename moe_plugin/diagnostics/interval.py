@@ -15,7 +15,15 @@ Counters = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Interval:
-    """The same on every rank. `interval[name]` is a row of one of the files' arrays, or a metric by layer."""
+    """One logging interval, the same on every rank.
+
+    `interval[name]` is its row of one of the routing files' arrays, or one metric by layer.
+
+    Attributes:
+        layers: The watched layers.
+        rows: Those rows, by name.
+        findings: The alarms that fired in it.
+    """
 
     layers: tuple[Layer, ...]
     rows: dict[str, Any]

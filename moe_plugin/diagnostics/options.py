@@ -10,7 +10,21 @@ Kind = Literal["gerrymandering", "dying_experts", "sustained_drops", "oscillatin
 
 @dataclass(frozen=True)
 class Thresholds(Options):
-    """When the alarm fires. `patience` and `warmup` are in optimizer steps."""
+    """When the alarm fires.
+
+    Attributes:
+        patience: A counter rises in each step that meets an alarm's condition, and falls in each other step. The alarm
+            fires when it reaches this.
+        warmup: The run's first steps, in which most conditions are not checked. Set it to the learning rate's warm-up
+            if that is longer.
+        centred_product: How far below 0 the centred product must be for `gerrymandering`.
+        imbalance_growth: The factor over its best value so far at which imbalance counts as growing, for
+            `gerrymandering`.
+        starved_share: The share of starved experts that raises `dying_experts`.
+        drop_rate: The share of dropped routes that raises `sustained_drops`.
+        load_swing: The swing of the loads, over their mean, that raises `oscillating_bias`.
+        ignore: Kinds of alarm to silence.
+    """
 
     patience: int = 50
     warmup: int = 200
@@ -31,7 +45,16 @@ class Thresholds(Options):
 
 @dataclass(frozen=True)
 class Monitoring(Options):
-    """`every` is the logging interval in optimizer steps. Each interval samples a dispatch of `sampled_layers`."""
+    """The options that all routing monitors take as keywords.
+
+    Attributes:
+        every: Optimizer steps in a logging interval. In a recipe, a checkpoint also ends one.
+        sampled_layers: For this many layers, taken in turn, an interval keeps one dispatch's counts by source rank and
+            expert. `moe-plugin plan` replays them.
+        log_layers: Send loggers each layer's metrics as well as the summary. That is some 40 scalars a layer, which
+            rank 0 writes while the others wait. The files always have them.
+        alarm: The alarm's `Thresholds`, or a mapping of them.
+    """
 
     every: int = 10
     sampled_layers: int = 8

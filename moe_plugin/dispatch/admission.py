@@ -19,15 +19,24 @@ from moe_plugin_kernels import Backend, SlotOrder, count_slots, sort_slots
 
 @dataclass(frozen=True)
 class KeptRoutes:
-    """This rank's routes after capacity, and the counts of every source in the expert group. All on the device."""
+    """This rank's routes after capacity, and the counts of every source in the expert group. All on the device.
 
-    experts: Tensor  # [T,K] int64; -1 where dropped or padding
-    weights: Tensor  # [T,K] as requested: dropping does not renormalise
-    lost: Tensor  # [T,K] bool: requested and dropped
-    requested: Tensor  # [sources,N] int64
-    kept: Tensor  # [sources,N] int64
-    tokens: Tensor  # [sources] int64: each source's T
-    loans: LoanPlan | None = None  # under capacity.overflow=lend
+    Attributes:
+        experts: `[T,K]` int64; -1 where dropped or padding.
+        weights: `[T,K]`, as requested: dropping does not renormalise.
+        lost: `[T,K]` bool: requested and dropped.
+        requested, kept: `[sources,N]` int64.
+        tokens: `[sources]` int64, each source's T.
+        loans: Who computes what, under `capacity.overflow=lend`.
+    """
+
+    experts: Tensor
+    weights: Tensor
+    lost: Tensor
+    requested: Tensor
+    kept: Tensor
+    tokens: Tensor
+    loans: LoanPlan | None = None
 
 
 class Admission(nn.Module):

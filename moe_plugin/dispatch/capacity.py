@@ -17,16 +17,24 @@ from moe_plugin.errors import ConfigError
 
 @dataclass(frozen=True)
 class Budget:
-    """What a policy is built from."""
+    """What a capacity policy is built from.
+
+    Attributes:
+        factor: c, the capacity factor.
+        routes: The most that one source can request: K · max_tokens.
+        ranks: P.
+        local_experts: E.
+        fair: Whether `capacity.order` is `fair`.
+    """
 
     factor: float
-    routes: int  # the most that one source can request: K · max_tokens
+    routes: int
     ranks: int
     local_experts: int
     fair: bool
 
     def rows(self, shared_by: int = 1) -> int:
-        """Eq. 23, or Eq. 25 if `shared_by` the local experts. The factor counts as the decimal that was written."""
+        """⌈c·K·T / shared_by⌉: a rank's limit, or with E each expert's. c counts as the decimal that was written."""
         rows = max(1, math.ceil(Fraction(str(self.factor)) * self.routes / shared_by))
         return min(rows, self.ranks * self.routes)  # No more can be requested.
 
@@ -67,7 +75,7 @@ class ExpertCapacity:
 
 
 def rank_keep(requested: Tensor, budget: int, *, ranks: int | None = None) -> Tensor:
-    """Section 10.3's tail drop: `requested [sources,N]` → kept `[sources,N]`.
+    """The `rank` policy in `tail` order: `requested [sources,N]` → kept `[sources,N]`.
 
     Each destination admits up to `budget` routes in order of local expert, then source. There are as many
     destination `ranks` as sources, unless given.

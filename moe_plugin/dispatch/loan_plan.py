@@ -11,12 +11,19 @@ from moe_plugin_kernels.lending import plan_loans
 
 @dataclass(frozen=True)
 class LoanPlan:
-    """For one forward. All int64, on the device."""
+    """Which rank computes which routes in one forward, under lending. All int64, on the device.
 
-    demand: Tensor  # [P,E] each expert's routes, by owner
-    lenders: Tensor  # [P] the one rank that each borrows from, or -1
-    borrowed: Tensor  # [P,E] the routes that each takes of its lender's experts
-    held: Tensor  # [P,2E] the routes that each computes: with its own experts, and then with its spare slots
+    Attributes:
+        demand: `[P,E]`, each expert's routes, by owner.
+        lenders: `[P]`, the one rank that each borrows from, or -1.
+        borrowed: `[P,E]`, the routes that each takes of its lender's experts.
+        held: `[P,2E]`, the routes that each computes: with its own experts, and then with its spare slots.
+    """
+
+    demand: Tensor
+    lenders: Tensor
+    borrowed: Tensor
+    held: Tensor
 
     @staticmethod
     def of(requested: Tensor, nodes: Tensor, budget: int, backend: Backend = "torch") -> "LoanPlan":

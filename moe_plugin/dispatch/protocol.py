@@ -15,16 +15,27 @@ Pieces = tuple[Sequence[Tensor], Sequence[Tensor]]  # w1 and w2 in expert order;
 
 @dataclass(frozen=True)
 class DispatchSetup:
-    """A dispatcher is built as `dispatcher(setup)`, on every rank of `group`, at the layer's first forward."""
+    """A dispatcher is built as `dispatcher(setup)`, on every rank of `group`, at the layer's first forward.
+
+    Attributes:
+        group: The expert group; None if this rank is alone.
+        num_experts: N. Under `lending`, each rank's spare slots count as experts, here and in the kept routes.
+        top_k: K.
+        max_tokens: A bound on every rank's T, if there is one.
+        budget: A bound on the routes kept for one rank; None if dropless.
+        backend: `torch` or `triton`, for the kernels that sort and move rows.
+        nodes: Each rank's node, numbered from 0. Empty means one node.
+        lending: Whether ranks lend experts.
+    """
 
     group: Group
     num_experts: int
     top_k: int
-    max_tokens: int | None  # a bound on every rank's T
-    budget: int | None  # a bound on the routes kept for one rank; None if dropless
-    backend: Backend  # for the kernels that sort and move rows
-    nodes: tuple[int, ...] = ()  # each rank's node, numbered from 0; empty means one node
-    lending: bool = False  # Each rank's spare slots then count as experts, in `num_experts` and in the kept routes.
+    max_tokens: int | None
+    budget: int | None
+    backend: Backend
+    nodes: tuple[int, ...] = ()
+    lending: bool = False
 
     @property
     def ranks(self) -> int:
@@ -69,12 +80,20 @@ class Borrowed(Protocol):
 
 @dataclass(frozen=True)
 class Work:
-    """What one rank's experts are to do. Rows that no slot refers to are undefined."""
+    """What one rank's experts are to do. Rows that no slot refers to are undefined.
 
-    x: Tensor  # [S,H] rows, in any order
-    weights: Tensor  # [S,J] differentiable; they travel with the rows
-    slots: SlotOrder  # the slots sorted by local expert, with the first sorted row of each (Eq. 26)
-    counts: Tensor | None = None  # [E] int64 on the host: each expert's routes, if the dispatcher has already read them
+    Attributes:
+        x: `[S,H]` rows, in any order.
+        weights: `[S,J]`, differentiable. They travel with the rows.
+        slots: The routes, sorted by local expert.
+        counts: `[E]` int64 on the host: each expert's routes, if the dispatcher has already read them.
+        loan: The experts that this rank has borrowed, under lending.
+    """
+
+    x: Tensor
+    weights: Tensor
+    slots: SlotOrder
+    counts: Tensor | None = None
     loan: Borrowed | None = None
 
 

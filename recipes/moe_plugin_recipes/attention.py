@@ -15,10 +15,20 @@ ROPE_SCALING_KEYS = {
 
 @dataclass(frozen=True)
 class RopeScaling(Options):
-    """Stretches rotary positions by `factor`.
+    """Stretches rotary positions.
 
-    As in Megatron, with m(x) = 0.1·x·ln(factor) + 1, YaRN multiplies the rotated parts of queries and keys by
-    m(mscale) / m(mscale_all_dim). Latent attention also multiplies its logits by m(mscale_all_dim)².
+    Attributes:
+        type: The method.
+        factor: How many times longer the context becomes. `linear` needs nothing else.
+        original_max_positions: For `llama3` and `yarn`: the sequence length before the scaling.
+        low_freq_factor, high_freq_factor: For `llama3`: wavelengths above `original_max_positions` over the low factor
+            are stretched in full, and those below it over the high factor are not.
+        beta_fast, beta_slow: For `yarn`: dimensions that turn over `beta_fast` times in the original context are not
+            stretched, and those that turn under `beta_slow` times are stretched in full.
+        mscale: For `yarn`, as in Megatron: with m(x) = 0.1·x·ln(factor) + 1, the rotated parts of queries and keys are
+            multiplied by m(mscale) / m(mscale_all_dim).
+        mscale_all_dim: See `mscale`. Latent attention also multiplies its logits by m(mscale_all_dim)².
+        truncate: For `yarn`: round the range between the two betas to whole dimensions.
     """
 
     type: Literal["linear", "llama3", "yarn"]
@@ -48,9 +58,15 @@ class RopeScaling(Options):
 
 @dataclass(frozen=True)
 class LatentAttention(Options):
-    """DeepSeek's multi-head latent attention, under transformers' names. Without `q_lora_rank`, queries have no latent.
+    """DeepSeek's multi-head latent attention, under transformers' names.
 
-    `norm_eps` is that of the latents' norms, which transformers fixes at 1e-6.
+    Attributes:
+        kv_lora_rank: The width of the latent of keys and values.
+        qk_nope_head_dim: The part of a query or key head that does not rotate.
+        qk_rope_head_dim: The part that rotates, which must be even.
+        v_head_dim: A value head's width.
+        q_lora_rank: The width of the queries' latent. By default they have none.
+        norm_eps: The epsilon of the latents' norms, which transformers fixes at 1e-6.
     """
 
     kv_lora_rank: int

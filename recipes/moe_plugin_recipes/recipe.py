@@ -30,7 +30,44 @@ _MOE_WEIGHT_KEYS = (
 
 @dataclass(frozen=True)
 class Model(Options):
-    """A decoder with RMSNorm and rotary positions."""
+    """A decoder with RMSNorm and rotary positions.
+
+    Attributes:
+        layers: The number of layers, at most 1024.
+        hidden_size: The model's width.
+        heads: Query heads.
+        kv_heads: Key and value heads. By default as many as `heads`.
+        head_dim: One head's width, which must be even. By default `hidden_size / heads`.
+        sequence_length: Tokens in a sequence, at most 2²⁴. A rank's tokens in a microbatch, times `moe.top_k`, must be
+            below 2³¹.
+        max_positions: The longest sequence that the model is meant for, by default `sequence_length`. Only an export
+            uses it.
+        sliding_window: How many tokens each token attends to, itself included. On the `torch` backend, a longer
+            sequence takes a full mask.
+        vocab_size: Tokens in the softmax, at least the tokenizer's. By default the embedding's rows, which are always
+            padded to a multiple of 128.
+        dense_layers: How many of the first layers have a dense MLP. As many as `layers` make a dense baseline.
+        dense_width: The dense MLPs' width. By default the MoE layers' active width, so that a baseline does the same
+            work for a token.
+        qk_norm: `true` puts an RMSNorm on each head's queries and keys. `across_heads` puts one on all heads together,
+            as in OLMoE.
+        qkv_bias: Give the query, key and value projections a bias.
+        norm_eps: The epsilon of each RMSNorm.
+        rope_base: The base of the rotary frequencies.
+        rope_fraction: The part of each head that rotates.
+        rope_scaling: Stretches rotary positions for a longer context.
+        latent_attention: DeepSeek's multi-head latent attention. It replaces `kv_heads`, `head_dim`, `qk_norm`,
+            `qkv_bias` and `rope_fraction`, and scales by `yarn` only.
+        post_norm: Normalise the outputs of attention and of the MLP instead of their inputs, as Olmo 2 does. This
+            always takes the `torch` backend.
+        tie_embeddings: Use the embedding as the output layer too.
+        init_std: The standard deviation of new weights. Projections into the residual stream get this over √(2·layers).
+        dropout: The dropout probability.
+        recompute: What backward computes again, to save memory: the MoE layers (`moe`), also attention's core
+            (`selective`), or everything (`full`).
+        backend: Who runs attention, norms and dense MLPs. `auto` is `transformer_engine` on a GPU that has it, and
+            otherwise `torch`.
+    """
 
     layers: int = 4
     hidden_size: int = 128
@@ -106,7 +143,33 @@ class Model(Options):
 
 @dataclass(frozen=True)
 class Train(Options):
-    """Batches are in sequences."""
+    """The optimizer, its schedule, validation and checkpoints.
+
+    Attributes:
+        steps: Optimizer steps in the whole run.
+        global_batch: Sequences in a step, over all ranks.
+        micro_batch: Sequences in one forward of one data replica.
+        seed: Decides the initial weights and the order of the data.
+        precision: The weights' type. Master weights and gradients are always fp32.
+        lr: AdamW's peak learning rate.
+        warmup_fraction: The share of `steps` in which the rate rises. Changing `steps` therefore changes the schedule.
+        decay: How the rate falls. Under `wsd` (warm-up, stable, decay) it stays at its peak, and falls linearly at the
+            end.
+        decay_fraction: Under `wsd`, the last share of the steps, over which the rate falls. By default 0.2.
+        final_lr_fraction: The last rate, as a share of `lr`.
+        betas: AdamW's betas.
+        weight_decay: AdamW's weight decay.
+        clip_grad: The largest gradient norm; 0 turns clipping off. `grad_norm` is logged before clipping.
+        validate_every: Steps between validations. The last step is always validated.
+        validation_batches: Global batches in a validation; 0 turns validation off.
+        checkpoint_every: Steps between checkpoints. The last step is always saved, and so is the one that a SIGTERM
+            ends.
+        keep_checkpoints: How many of the newest checkpoints stay; 0 keeps all.
+        init_from: A checkpoint, a run folder or an import to take the weights from. Any Megatron distributed checkpoint
+            of the same model and backend serves.
+        resume_from: A checkpoint or a run folder to branch from, with its optimizer and step.
+        tune: On a GPU, tune the kernels before the first step if no stored table fits.
+    """
 
     steps: int = 1000
     global_batch: int = 16
@@ -160,7 +223,23 @@ class Train(Options):
 
 @dataclass(frozen=True)
 class Parallel(Options):
-    """Ranks that the other kinds of parallelism leave over become data replicas."""
+    """Ranks that the other kinds of parallelism leave over become data replicas.
+
+    Attributes:
+        devices: Ranks on each node. By default the launcher's, or 1.
+        nodes: Nodes. By default the launcher's, or 1.
+        accelerator: `auto` takes GPUs if there are any.
+        expert: Ranks over which the experts are spread.
+        tensor: Tensor-parallel ranks, always with sequence parallelism.
+        expert_tensor: Ranks over which each expert's width is spread.
+        pipeline: Pipeline stages.
+        virtual_pipeline: Interleaved model chunks on each stage.
+        context: Context-parallel ranks. More than 1 needs a GPU and Transformer Engine.
+        distributed_optimizer: Shard the optimizer's state over the data replicas.
+        overlap_grad_reduce: Reduce gradients during backward.
+        overlap_param_gather: Gather parameters during forward. It needs `overlap_grad_reduce` and
+            `distributed_optimizer`.
+    """
 
     devices: int | None = None
     nodes: int | None = None
@@ -221,7 +300,12 @@ def _launched() -> tuple[int, int] | tuple[None, None]:
 
 @dataclass(frozen=True)
 class LoggerChoice(Options):
-    """A Lightning logger by its class name, and its arguments."""
+    """A Lightning logger.
+
+    Attributes:
+        name: The logger's class name.
+        args: Its keyword arguments.
+    """
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -229,7 +313,14 @@ class LoggerChoice(Options):
 
 @dataclass(frozen=True)
 class Log(Options):
-    """`every` concerns the loggers; metrics.jsonl gets every step."""
+    """Where the metrics go.
+
+    Attributes:
+        every: Steps between entries for the loggers. `metrics.jsonl` gets every step.
+        tensorboard: Write to `tensorboard/` in the run's folder.
+        loggers: More Lightning loggers, as in `[{name: WandbLogger, args: {project: moe}}]`.
+        progress: Show the run's progress in the terminal.
+    """
 
     every: int = 10
     tensorboard: bool = True
@@ -242,7 +333,13 @@ class Log(Options):
 
 @dataclass(frozen=True)
 class Monitor(Monitoring):
-    """An alarm always warns. It can also save a `checkpoint` to branch from, and `stop` the run."""
+    """The routing monitor, and what an alarm does besides warning.
+
+    Attributes:
+        enabled: Record the routing, for the loggers and in `routing/`.
+        checkpoint: At an alarm, save `routing/alarm-step-N.ckpt` for `train.resume_from`. It is never pruned.
+        stop: At an alarm, save the step and exit with status 0. The same command goes on from there.
+    """
 
     enabled: bool = True
     checkpoint: bool = False
@@ -256,6 +353,14 @@ class Monitor(Monitoring):
 
 @dataclass(frozen=True)
 class Recipe(Options):
+    """A whole run.
+
+    Attributes:
+        run_dir: The run's folder, which all nodes must see. By default `runs/NAME`, plus a hash of any overrides (in
+            whatever order) and of the file's path, unless that is `./NAME.yaml`.
+        version: The recipe format.
+    """
+
     run_dir: str
     moe: MoEConfig
     model: Model = field(default_factory=Model)

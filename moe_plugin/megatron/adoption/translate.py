@@ -38,7 +38,7 @@ ACTIVATION_SETTINGS = {
 def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig:
     """The `MoEConfig` that computes what Megatron's stock layer computes under `config`, apart from `changes`.
 
-    It keeps the job's score, merge and balance strength. Stock's `global_aux_loss` has 1/DP of Eq. 32's gradient, so
+    It keeps the job's score, merge and balance strength. Stock's `global_aux_loss` has 1/DP of the true gradient, so
     its coefficient is divided by the data-parallel size. Outside Megatron's own trainer, that takes its process groups.
     """
     if not config.num_moe_experts:

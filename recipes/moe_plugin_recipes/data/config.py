@@ -28,26 +28,33 @@ def refusal(key: str, value: object, reason: str) -> ConfigError:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """Where the tokens come from. Construction checks the values, and `open_corpus` the files."""
+    """Where the tokens come from. Construction checks the values, and `open_corpus` the files.
+
+    Attributes:
+        path: A file, a folder, a pattern or a Megatron prefix. A list makes a blend. By default Python's standard
+            library.
+        weights: Each path's share of the sequences, as one positive number for each. By default in proportion to its
+            size.
+        tokenizer: `bytes`, or a Hugging Face name or folder with a `tokenizer.json`. None of its code is run.
+        text_key: The JSONL field, or the Parquet or Arrow column, that holds the text.
+        vocab_size: Only for token files whose tokenizer is not at hand.
+        validation_fraction: The share of each path that is held out, at least one sequence, unless there is a
+            `validation_path`.
+        cache_dir: Where tokenised text is kept. By default `moe-plugin` in `XDG_CACHE_HOME`, or in `~/.cache`.
+        format: `text`, `jsonl`, `parquet`, `arrow`, `uint16` or `uint32`; `auto` goes by each file's name. A list has
+            one for each path, and then one for each validation path.
+        validation_path: Data to validate on, in the same forms as `path`. All of `path` is then trained on.
+    """
 
     path: str | tuple[str, ...] | None = None
-    """A file, a folder, a pattern or a Megatron prefix. Several make a blend; None is Python's own source code."""
     weights: tuple[float, ...] | None = None
-    """Each path's share of the sequences; by default in proportion to its size."""
     tokenizer: str = "bytes"
-    """`bytes`, or a Hugging Face name or folder."""
     text_key: str = "text"
-    """The JSONL field, or the Parquet or Arrow column, that holds its text."""
     vocab_size: int | None = None
-    """For data that is already tokenised, and whose tokenizer is not at hand."""
     validation_fraction: float = 0.02
-    """The share of each path that is held out, unless there is a `validation_path`."""
     cache_dir: str | None = None
-    """Where tokenised text is kept; by default in the user's cache folder."""
     format: str | tuple[str, ...] = "auto"
-    """One of `FORMATS`, or one for each path and then each validation path. `auto` goes by each file's name."""
     validation_path: str | tuple[str, ...] | None = None
-    """Data to validate on, in the forms of `path`. All of `path` is then trained on."""
 
     def __post_init__(self) -> None:
         for key in ("path", "weights", "format", "validation_path"):

@@ -18,7 +18,15 @@ from moe_plugin_recipes.loading import apply_override
 
 @dataclass(frozen=True)
 class Monitor(Monitoring):
-    """Unless `enabled` is given, the monitor runs wherever it can. An alarm can also `checkpoint` and `stop`."""
+    """The routing monitor of a launched job. Its metrics also go to the job's TensorBoard and W&B.
+
+    Attributes:
+        enabled: By default the monitor runs wherever it can count.
+        folder: Where its files go, for `moe-plugin report`. By default `routing` in `--save`, or else in
+            `--tensorboard-dir`.
+        checkpoint: At the first alarm of each kind, save `alarm-step-N` in that folder, for `--load`.
+        stop: At an alarm, finish the step, save under `--save` unless scores were not finite, and exit with status 0.
+    """
 
     enabled: bool | None = None
     folder: str | None = None
@@ -41,9 +49,21 @@ class Monitor(Monitoring):
 
 @dataclass(frozen=True)
 class Settings(Options):
+    """What follows `--plugin`.
+
+    Attributes:
+        step: How much the plugin takes over; `auto` is as much as the job allows. `watch`, `balance` or `route` gives
+            that step and no more, or an error. `compute` gives our experts or our dispatcher, or an error.
+        router: Whose router selects the experts.
+        moe: Changes to the `MoEConfig` that the job's flags give: any `moe` key of a recipe, apart from the layer's
+            shape. `moe.capacity.max_tokens` is derived from the job.
+        check_checkpoint: `false` loads weights that were trained with another score or merge.
+        dry_run: Print what would be taken over, and stop.
+    """
+
     step: Literal["auto", "watch", "balance", "route", "compute"] = "auto"
     router: Literal["auto", "ours", "megatron"] = "auto"
-    moe: dict[str, Any] = field(default_factory=dict)  # Changes to the `MoEConfig` that the job's flags give.
+    moe: dict[str, Any] = field(default_factory=dict)
     monitor: Monitor = field(default_factory=Monitor)
     check_checkpoint: bool = True
     dry_run: bool = False

@@ -81,7 +81,7 @@ class Training(Settings):
 
 @dataclass(frozen=True)
 class Gerrymandering(Training):
-    """Score tables that beat perfect balance, and a run branched to a high and a low coefficient (Section 10.7)."""
+    """Score tables that beat perfect balance, and a run branched to a high and a low coefficient."""
 
     sequence_length: int = 128
     batch: int = 4
@@ -106,7 +106,7 @@ class Gerrymandering(Training):
 
 @dataclass(frozen=True)
 class Scopes(Training):
-    """The five balance scopes and the bias controller, on microbatches that each hold one domain (Table 19)."""
+    """The five balance scopes and the bias controller, on microbatches that each hold one domain."""
 
     num_experts: int = 8
     steps: int = 200

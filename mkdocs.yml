@@ -1,0 +1,54 @@
+site_name: moe-plugin
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+use_directory_urls: false
+exclude_docs: |
+  generate_reference.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+extra_css: [manual.css]
+nav:
+  - Start: getting-started.md
+  - Concepts: concepts.md
+  - Guides:
+      - Megatron: megatron.md
+      - Lightning: lightning.md
+      - transformers: transformers.md
+      - Recipes: recipes.md
+      - Data: data.md
+      - Evaluating: evaluation.md
+      - Converting models: convert.md
+      - Reading a routing report: report.md
+      - Extending: extending.md
+  - Details:
+      - The layer: layer.md
+      - Balancing: balancing.md
+      - Capacity and dispatch: dispatch.md
+      - Kernels: kernels.md
+      - Megatron in detail: megatron-reference.md
+      - Routing metrics: diagnostics.md
+      - When something fails: failures.md
+      - Planning memory: plan.md
+      - Benchmarks: benchmarks.md
+      - Tuning: tuning.md
+      - Stored formats: formats.md
+      - Architecture: architecture.md
+  - Reference:
+      - Python API: reference/api.md
+      - The command: reference/commands.md
+      - Recipe keys: reference/recipe-keys.md
+      - Launcher keys: reference/launcher-keys.md
+      - Routing files: reference/routing-files.md
+  - Studies: studies.md
+  - Support: support.md
