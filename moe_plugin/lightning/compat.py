@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 def replace_sigterm_handler(trainer: Trainer, handler: Callable[..., None]) -> None:
     """Lightning's handler starts a collective wherever the signal finds a rank, and no option turns it off."""
-    trainer._signal_connector._sigterm_notifier_fn = handler  # type: ignore[method-assign,assignment]
+    trainer._signal_connector._sigterm_notifier_fn = handler  # type: ignore[method-assign]
 
 
 def set_received_sigterm(trainer: Trainer, received: bool) -> None:

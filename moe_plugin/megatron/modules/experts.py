@@ -117,6 +117,8 @@ class PluginExperts(nn.Module):
 
 
 class PluginSequentialMLP(PluginExperts, SequentialMLP):
+    local_experts: Any
+
     def _linears(self) -> list[nn.Module]:
         return [linear for expert in self.local_experts for linear in (expert.linear_fc1, expert.linear_fc2)]
 
@@ -125,6 +127,10 @@ class PluginSequentialMLP(PluginExperts, SequentialMLP):
 
 
 class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
+    linear_fc1: nn.Module
+    linear_fc2: nn.Module
+    num_local_experts: int
+
     def _linears(self) -> list[nn.Module]:
         return [self.linear_fc1, self.linear_fc2]
 
