@@ -30,7 +30,7 @@ from moe_plugin.groups import Group, group_size
 from moe_plugin.notices import warn_once
 from moe_plugin_kernels.tracing import Handle
 
-Gradients = tuple[Tensor | None, Tensor | None]  # by a valid token's scores ([N] or [T,N]), and by its z-loss term []
+Gradients = tuple[Tensor | None, Tensor | None]  # for a valid token's scores ([N] or [T,N]), and its z-loss term []
 
 
 class Phase(enum.Enum):
@@ -185,7 +185,8 @@ class Balancer(SelectionBias):
         if self._has_work and not self._in_step:
             raise ConfigError(
                 "This MoE layer has a balance loss, a z-loss or a bias rate, and nothing drives it; call Step.begin "
-                "and Step.end around each step, or give the Trainer the LoadBalancing and ExpertBiasUpdate callbacks."
+                "and Step.end around each step, or give the Trainer the LoadBalancing and ExpertBiasUpdate callbacks. "
+                "Lightning's Tuner runs without callbacks, so for it set these values in them and not in the layer."
             )
         pool_scores = self.observer is not None or self._loss is not switch
         scopes = Scopes(microbatch, self.host, step, pool_scores, self._prepass_ran())
@@ -292,6 +293,12 @@ class Balancer(SelectionBias):
         step.requested_so_far.zero_()
         self._calls = 0
 
+    def discard_step(self) -> None:
+        if self._on_device is not None:
+            self.restart_step()
+            self._tensors()[1].prepass_forwards.zero_()
+        self._forget_step()
+
     def end_step(self, totals: Counters, skipped: Tensor | bool, microbatches: int | None) -> LayerReport:
         """`totals` are all ranks' counters. `microbatches` is None if the host's loop does not tell."""
         if self._moves_bias:
@@ -307,9 +314,7 @@ class Balancer(SelectionBias):
         report = LayerReport(totals.requested, kept, losses, self.coefficients, totals.non_finite, calls.float())
         if self.observer:
             self.observer.end_step(report, totals.score_sums)
-        self.restart_step()
-        self._tensors()[1].prepass_forwards.zero_()
-        self._forget_step()
+        self.discard_step()
         self.go_to_step(self._number + 1)
         return report
 

@@ -130,6 +130,12 @@ class Step:
         for balancer in self.balancers.values():
             balancer.restart_step()
 
+    def discard(self) -> None:
+        """Give up an open step whose gradients will never be applied. It moves no bias and advances no schedule."""
+        self._microbatches = None
+        for balancer in self.balancers.values():
+            balancer.discard_step()
+
     @torch.no_grad()
     def end(self, skipped: Tensor | bool = False, *, microbatches: int | None = None) -> dict[str, LayerReport]:
         """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report.

@@ -13,7 +13,7 @@ from moe_plugin.balancing.step import Step
 from moe_plugin.config import Balance, BalanceLoss, Bias, Scope
 from moe_plugin.config.schedules import Schedule
 from moe_plugin.errors import ConfigError
-from moe_plugin.lightning.driver import LoopDriver
+from moe_plugin.lightning.driver import LoopDriver, has_trained
 from moe_plugin.notices import warn_once
 
 
@@ -39,7 +39,9 @@ class _BalancingCallback(Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        working = self._configure(Step(pl_module))
+        step = Step(pl_module)
+        step.discard()  # An earlier fit may have been interrupted between a backward and its optimizer step.
+        working = self._configure(step)
         if working and not any(working):
             warn_once(
                 f"{type(self).__name__} has no effect: neither it nor any MoE layer sets a coefficient or a rate."
@@ -53,8 +55,7 @@ class _BalancingCallback(Callback):
         losses = next((peer for peer in peers if isinstance(peer, LoadBalancing)), None)
         _check_loop(trainer, pl_module, losses, any(isinstance(peer, ExpertBiasUpdate) for peer in peers))
         known = [peer._steps for peer in peers if peer._steps is not None]
-        # A Trainer that starts afresh has no batches behind it, whatever an earlier one left in the callbacks.
-        steps = max(known) if known and trainer.fit_loop.total_batch_idx > 0 else trainer.global_step
+        steps = max(known) if known and has_trained(trainer) else trainer.global_step
         self._driver = LoopDriver(trainer, pl_module, losses.microbatches if losses else None, steps)
 
     @override

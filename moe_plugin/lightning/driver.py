@@ -15,6 +15,11 @@ from moe_plugin.notices import warn_once
 from moe_plugin.routing.router import routers_in
 
 
+def has_trained(trainer: Trainer) -> bool:
+    """False for a fit that starts afresh, which must ignore the step counts that callbacks hold from another one."""
+    return trainer.fit_loop.total_batch_idx >= 0
+
+
 class LoopDriver:
     """`microbatches` is what a manual-optimization loop divides its loss by, and `steps` how many it has taken."""
 
@@ -50,6 +55,8 @@ class LoopDriver:
 
     def start_batch(self, index: int) -> None:
         loader = self.trainer.train_dataloader
+        if self.module.automatic_optimization and index % self._microbatches == 0 and self.step.calls:
+            self.step.discard()  # The last epoch was cut short inside a window, whose gradients Lightning now zeroes.
         if not self.step.calls:
             self._batches = self._backwards = 0
             self._begin()

@@ -15,6 +15,7 @@ from moe_plugin.diagnostics.interval import Interval
 from moe_plugin.diagnostics.monitor import Monitor
 from moe_plugin.diagnostics.options import Monitoring, Thresholds
 from moe_plugin.errors import ConfigError
+from moe_plugin.lightning.driver import has_trained
 from moe_plugin.notices import logger
 
 _STEPS = "optimizer steps"  # in the state dict, beside the layers' names
@@ -77,9 +78,10 @@ class RoutingMonitor(Callback):
             from moe_plugin.megatron.monitor.monitor import MegatronMonitor
 
             kind = MegatronMonitor
+        steps = self._loaded.get(_STEPS, self._step or trainer.global_step)
         self._monitor, self._step, self.findings = kind(folder, **self._options), trainer.global_step, []
         if not pl_module.automatic_optimization:  # `global_step` then counts each optimizer's steps, and no bare one's.
-            self._step = self._loaded.get(_STEPS, self._step)
+            self._step, self._stepped = steps if has_trained(trainer) else 0, False
             self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in trainer.optimizers]
         self._monitor.attach(pl_module)
         self._monitor.open(self._step)

@@ -159,3 +159,57 @@ def test_a_router_that_is_in_no_optimizer_is_told_that_its_bias_moves(caplog, mo
     monkeypatch.setattr(notices.logger, "propagate", True)
     trainer(ExpertBiasUpdate(RATE)).fit(ExpertsOnly(), loader(batches(1)))
     assert "in no optimizer" in caplog.text
+
+
+def test_a_resume_after_a_single_batch_counts_one_step(tmp_path):
+    def fit(epochs, **options):
+        callbacks = LoadBalancing("local", [(0, 0.0), (6, 1.0)]), ExpertBiasUpdate(RATE)
+        run, module = trainer(*callbacks, max_epochs=epochs), Manual("two optimizers")
+        run.fit(module, loader(batches(1)), **options)
+        run.save_checkpoint(tmp_path / "saved.ckpt")
+        return module
+
+    fit(1)
+    wanted = expected("local", batches(1).repeat(2, 1, 1, 1)[None], 1, coeff=lambda step: step / 6)
+    assert_close(fit(2, ckpt_path=tmp_path / "saved.ckpt").outcome[0], wanted[0])
+
+
+@pytest.mark.parametrize("habit", ["two optimizers", "bare optimizers"])
+def test_the_monitor_goes_on_counting_in_a_trainers_second_fit(habit, tmp_path):
+    run, module = trainer(RoutingMonitor(tmp_path, every=1)), Manual(habit)
+    run.fit(module, loader(batches(2)))
+    run.fit_loop.max_epochs = 2
+    run.fit(module, loader(batches(2)))
+    assert read_routing(tmp_path)["steps"].tolist() == [1, 2, 3, 4]
+
+
+class Interrupted(Toy):
+    interrupts = True
+
+    def training_step(self, batch, index):
+        if self.interrupts and index == 1:
+            raise MemoryError
+        return super().training_step(batch, index)
+
+
+def test_a_fit_after_one_that_failed_inside_a_window_starts_clean():
+    module, callbacks = Interrupted(), (LoadBalancing("exact_global", COEFF), ExpertBiasUpdate(RATE))
+    with pytest.raises(MemoryError):
+        trainer(*callbacks, accumulate_grad_batches=2).fit(module, WindowLoader(loader(batches(2, seed=1))))
+    module.interrupts = False
+    trainer(*callbacks).fit(module, loader(batches(2)))
+    for ours, wanted in zip(module.outcome, expected("exact_global", batches(2)[None], 1), strict=False):
+        assert_close(ours, wanted)
+
+
+class CutShort(Toy):
+    def on_train_batch_start(self, batch, index):
+        return -1 if index == 3 else None
+
+
+def test_a_window_that_an_epoch_abandons_is_not_counted():
+    module, callbacks = CutShort(), (LoadBalancing("online_global", COEFF), ExpertBiasUpdate(RATE))
+    trainer(*callbacks, accumulate_grad_batches=2, max_epochs=2).fit(module, loader(batches(6)))
+    data = batches(6)[:2].repeat(2, 1, 1, 1)
+    for ours, wanted in zip(module.outcome, expected("online_global", data[None], 2), strict=False):
+        assert_close(ours, wanted)
