@@ -88,6 +88,19 @@ def test_the_exact_loss_over_microbatches_equals_stocks_over_one(tmp_path, job):
     run_ranks(2, exact, tmp_path, *job)
 
 
+def latent_attention(folder):
+    job = f"""{OWN} with_norm --train-iters 4 --save-interval 1 --no-save-optim --no-load-optim --no-load-rng
+    --moe-router-load-balancing-type none --multi-latent-attention --kv-lora-rank 8 --qk-head-dim 6 --v-head-dim 10
+    --qk-pos-emb-head-dim 8 --rope-type rope --make-vocab-size-divisible-by 32"""
+    ours(f"{job} --save {folder} --exit-interval 1")
+    job += f" --load {folder}"
+    return largest_gap(ours(f"{job} --tensor-model-parallel-size 2 --sequence-parallel"), ours(job))
+
+
+def test_latent_attention_trains_alike_on_one_and_two_tensor_ranks(tmp_path):
+    assert max(run_ranks(2, latent_attention, tmp_path)) < FP32
+
+
 def packed(folder):
     """Without attention, packing changes nothing in stock, whose loss takes a whole sample for one sequence."""
     MockGPTLowLevelDataset.max_sequence_length = 8  # Several documents a sample.

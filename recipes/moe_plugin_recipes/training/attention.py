@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
@@ -72,17 +71,6 @@ def adjust_attention(gpt: GPTModel, model: Model, engine: bool) -> None:
                 norm = getattr(attention, f"linear_{kind}_up_proj" if engine else f"{kind}_layernorm")
                 assert norm.eps == model.norm_eps, f"this Megatron-Core keeps the {kind} latent's norm elsewhere"
                 norm.eps = latent.norm_eps
-            if not engine and gpt.config.tensor_model_parallel_size > 1:
-                attention.linear_kv_down_proj.register_forward_hook(_split_by_token)
-
-
-def _split_by_token(_: Any, __: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-    """`[s,b,width/ranks]` → `[s/ranks,b,width]`, as Transformer Engine's projection gives it.
-
-    From the first form, Megatron gathers the shared rotary key without summing its gradient over the ranks' heads.
-    """
-    whole = tensor_parallel.gather_from_tensor_model_parallel_region(output[0])
-    return tensor_parallel.scatter_to_sequence_parallel_region(whole), output[1]
 
 
 def _ordinary_yarn(model: Model) -> RopeScaling | None:
