@@ -20,7 +20,10 @@ from moe_plugin.groups import group_rank, group_size
 from moe_plugin.routing.router import Router
 
 # A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
-torch.serialization.add_safe_globals([*FROZEN_CLASSES, (Scales, "moe_plugin.merge.Scales")])  # Its former path.
+torch.serialization.add_safe_globals([*FROZEN_CLASSES])
+# The same classes under their paths in release 0.1.
+torch.serialization.add_safe_globals([(cls, f"moe_plugin.config.{cls.__name__}") for cls in FROZEN_CLASSES])
+torch.serialization.add_safe_globals([(Scales, "moe_plugin.merge.Scales")])
 
 
 class MoE(nn.Module):
@@ -63,6 +66,12 @@ class MoE(nn.Module):
     def config(self) -> MoEConfig:
         """The layer's options, with the changes that callbacks have made."""
         return self.router.options
+
+    @config.setter
+    def config(self, config: MoEConfig) -> None:
+        """A subclass may store the config that it passed on, as many models do."""
+        if config != self.config:
+            raise ConfigError("A layer's config cannot be replaced; use Step.configure, or build a new layer.")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

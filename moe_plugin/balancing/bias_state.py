@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moe_plugin import registry
 from moe_plugin.balancing.bias import BiasController
 from moe_plugin.balancing.counters import Counters
+from moe_plugin.balancing.quantile import Quantile, note_coarse_bins
 from moe_plugin.compat import FixedDtype
 from moe_plugin.config import MoEConfig
 
@@ -37,6 +38,8 @@ class SelectionBias(nn.Module):
     def _build_controller(self) -> None:
         part = registry.bias_controllers[self.options.bias.controller]
         self._modules.pop("controller", None)
+        if part is Quantile:
+            note_coarse_bins(self.options.score, self.options.num_experts)
         if isinstance(part, type) and issubclass(part, BiasController):
             part = part(self.options.num_experts, self.options.top_k)
             if self._unclaimed:
@@ -80,6 +83,15 @@ class SelectionBias(nn.Module):
         super()._load_from_state_dict(state, prefix, *arguments)
         if "bias" in self._buffers:
             self.bias = _fixed(self.bias.float())  # Loading with `assign=True` takes the checkpoint's tensor.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A controller that is a function is found again by name, since a lambda or a local one cannot be pickled."""
+        return {name: value for name, value in super().__getstate__().items() if name != "controller"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "controller" not in self._modules:
+            self.controller = registry.bias_controllers[self.options.bias.controller]
 
 
 def _fixed(buffer: Tensor) -> Tensor:

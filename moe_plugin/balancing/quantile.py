@@ -48,6 +48,15 @@ class Quantile(BiasController):
         return (solved - solved.mean()).to(bias.dtype)
 
 
+def note_coarse_bins(score: str, num_experts: int) -> None:
+    """Softmax scores are about 1/N, so with many experts their differences can be smaller than one bin."""
+    if score == "softmax" and num_experts > 64:
+        warn_once(
+            f"bias.controller=quantile has bins of at least {2 / BINS}, which is coarse for softmax scores over "
+            f"{num_experts} experts, so the load may stay uneven or oscillate. Prefer score=sigmoid, or the sign rule."
+        )
+
+
 def _range(bias: Tensor) -> tuple[Tensor, Tensor]:
     """The lower edge and the span of the histogram, which reaches 1 beyond the bias on each side."""
     low, high = bias.aminmax()

@@ -31,14 +31,20 @@ def modules_by_layer(model: Model, kind: type[nn.Module]) -> dict[str, Any]:
     return found
 
 
-def refuse_dense(model: Model) -> None:
-    """For a model without routers of ours. A Megatron model may be one stage of a pipeline, or a dense baseline."""
-    modules = (model if isinstance(model, nn.Module) else nn.ModuleList(model)).modules()
-    if not any(kind.__module__.startswith("megatron.") for module in modules for kind in type(module).__mro__):
+def note_no_routers(model: Model) -> None:
+    """A dense baseline or a pipeline stage may have no router of ours. A transformers MoE model needs `attach`."""
+    modules = list((model if isinstance(model, nn.Module) else nn.ModuleList(model)).modules())
+    if any(hasattr(module, "experts") and _comes_from("transformers", module) for module in modules):
         raise ConfigError(
-            "The model holds no moe_plugin MoE layer, so there is nothing to balance or record. If it is a "
-            "transformers model, call moe_plugin.transformers.attach on it first."
+            "This transformers model's routers are not attached, so there is nothing to balance or record; call "
+            "moe_plugin.transformers.attach on it first."
         )
+    if not any(_comes_from("megatron", module) for module in modules):
+        warn_once("The model holds no moe_plugin MoE layer, so there is nothing to balance or record.")
+
+
+def _comes_from(package: str, module: nn.Module) -> bool:
+    return any(kind.__module__.startswith(f"{package}.") for kind in type(module).__mro__)
 
 
 class Step:
@@ -50,7 +56,7 @@ class Step:
     >>> reports = step.end()
 
     All ranks that hold a layer's tokens must make the same calls. The first `begin` compares their options; no other
-    call waits for the device. A model without routers is refused unless it is Megatron's; `Step({})` drives nothing.
+    call waits for the device.
     """
 
     def __init__(self, model: Model | Mapping[str, Balancer]) -> None:
@@ -58,7 +64,7 @@ class Step:
             dict(model) if isinstance(model, Mapping) else modules_by_layer(model, Balancer)
         )
         if not self.balancers and not isinstance(model, Mapping):
-            refuse_dense(model)
+            note_no_routers(model)
         self._microbatches: int | None = None
 
     def configure(self, *, balance: Mapping[str, Any] | None = None, bias: Mapping[str, Any] | None = None) -> None:
@@ -138,7 +144,7 @@ class Step:
 
     @torch.no_grad()
     def end(self, skipped: Tensor | bool = False, *, microbatches: int | None = None) -> dict[str, LayerReport]:
-        """Close the step after the optimizer's verdict: move each bias unless the step was `skipped`, and report.
+        """Close the step after the optimizer's step: move each bias unless the step was `skipped`, and report.
 
         Args:
             microbatches: how many ran, if the data ended before the number that `begin` was given.

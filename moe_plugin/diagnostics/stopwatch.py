@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from moe_plugin.compat import in_backward
+from moe_plugin.notices import log_once
 
 DISPATCH, EXPERTS, COMBINE, SHARED, DONE = range(5)
 
@@ -22,7 +23,8 @@ class Stopwatch:
     """
 
     def __init__(self, layer: Any, shared: nn.Module | None, training: Callable[[], bool]) -> None:
-        self.armed = False  # Each forward is timed, and the last one counts: a step's first also waits for weights.
+        # While armed, each forward is timed and the last is kept, since a step's first may wait for its weights.
+        self.armed = False
         self._training, self._on_gpu = training, False
         self._running: list[tuple[int, Any]] = []  # each phase with its start
         self._finished: list[tuple[int, Any]] = []
@@ -57,6 +59,9 @@ class Stopwatch:
         return {"armed": False, "_running": []}
 
     def _start(self, router: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():  # Timing would break the graph, and then measure other code than trains.
+            log_once("The monitor does not time compiled layers, so expert_ms, dispatch_ms and wait_ms are left out.")
+            return
         self._running = []
         if self.armed and self._training() and not in_backward():
             self._on_gpu = router.weight.is_cuda

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin import Step, notices
+from moe_plugin import Step, notices, registry
 from moe_plugin.balancing.calls import Call
 from moe_plugin.balancing.step import summarize
 from moe_plugin.diagnostics import Monitor
@@ -331,3 +331,42 @@ def test_a_checkpoint_that_calls_its_layer_differently_is_refused():
     y = checkpoint(lambda x: layer(x[: next(lengths)]).sum(), randn(9, 12).requires_grad_(), use_reentrant=True)
     with pytest.raises(ValueError, match="same way both times"):
         y.backward()
+
+
+def test_a_step_of_a_dense_model_says_that_it_does_nothing(told):
+    Step(nn.Linear(1, 1))
+    assert "no moe_plugin MoE layer" in told.text
+
+
+def test_a_subclass_may_store_the_config_that_it_was_given():
+    layer = make_layer()
+    layer.config = copy.copy(layer.config)
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        layer.config = make_layer(top_k=3).config
+
+
+def test_a_monitored_layer_compiles_as_one_graph(tmp_path):
+    layer, monitor = make_layer(balance={"coeff": 0.3}), Monitor(tmp_path, every=1)
+    monitor.attach(layer)
+    step = Step(layer)
+    step.begin()
+    with torch.compiler.set_stance("default"):
+        run = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="aot_eager", fullgraph=True)
+        run(randn(9, 12)).sum().backward()
+    requested = step.end()[""].requested
+    assert requested.sum() == 18 and monitor.end_step(1)["requested"][0].tolist() == requested.tolist()
+
+
+def test_a_layer_whose_registered_controller_is_a_lambda_can_be_pickled(monkeypatch):
+    monkeypatch.setattr(registry.bias_controllers, "_parts", {})
+    registry.bias_controllers.register("constant")(lambda bias, requested, rate: bias + rate)
+    layer = pickle.loads(pickle.dumps(make_layer(bias={"rate": 0.5, "controller": "constant"})))
+    Window().drive(step := Step(layer), layer)
+    step.end()
+    assert layer.get_buffer(BIAS).tolist() == [0.5] * 8
+
+
+@pytest.mark.parametrize(("score", "warned"), [("softmax", True), ("sigmoid", False)])
+def test_the_quantile_rule_warns_of_scores_finer_than_its_bins(score, warned, told):
+    make_layer(num_experts=128, score=score, bias={"controller": "quantile"})
+    assert ("coarse" in told.text) == warned

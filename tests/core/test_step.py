@@ -169,13 +169,8 @@ def test_the_summary_of_two_model_chunks():
     )
 
 
-def test_a_model_without_moe_layers_is_refused():
-    with pytest.raises(ConfigError, match="no moe_plugin MoE layer"):
-        Step(nn.Linear(1, 1))
-
-
-def test_a_step_of_no_layers_reports_nothing():
-    step = Step({})
+def test_a_step_of_a_dense_model_reports_nothing():
+    step = Step(nn.Linear(1, 1))
     step.begin(2)
     assert summarize(step.end().values()) == {}
 
