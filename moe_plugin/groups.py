@@ -1,4 +1,4 @@
-"""The process groups that a layer works in. `None` stands for this rank alone."""
+"""The process groups that a layer works in. `None` means this rank alone, not the default group."""
 
 import contextlib
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def gathered(tensor: Tensor, group: Group) -> Tensor:
 
 
 def gathered_objects(value: _Value, group: Group) -> list[_Value]:
-    """Every rank's `value`, by rank. It waits for the device."""
+    """Every rank's `value`, in rank order. This synchronises the GPU."""
     values: list[Any] = [value] * group_size(group)
     if len(values) > 1:
         dist.all_gather_object(values, value, group)
@@ -69,14 +69,14 @@ def failing_together(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def scattered_sum(whole: Tensor, group: Group) -> Tensor:
-    """This rank's part of the sum over `group`: the adjoint of `gathered`."""
+    """This rank's part of the sum over `group`: a reduce-scatter, the backward of `gathered`."""
     part = whole.new_empty(len(whole) // group_size(group), *whole.shape[1:])
     _reduce_scatter(part, whole.contiguous(), group=group)
     return part
 
 
 def padded(tensor: Tensor, rows: int, fill: int = 0) -> Tensor:
-    """`tensor [T,W]` lengthened to `rows`, for collectives that need one shape on every rank."""
+    """`tensor [T,W]` padded to `rows` rows, for collectives that need one shape on every rank."""
     return tensor if len(tensor) == rows else torch.nn.functional.pad(tensor, (0, 0, 0, rows - len(tensor)), value=fill)
 
 

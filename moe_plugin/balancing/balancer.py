@@ -40,7 +40,7 @@ class Phase(enum.Enum):
 
 
 class Balancer(SelectionBias):
-    """Routers report their calls to it. Only a `Step` changes its options, its phase and its bias."""
+    """Counts one router's calls and gives the gradients of its losses. Only a `Step` changes its options and bias."""
 
     watch_only = False  # The host applies the losses and moves the bias, and the options only describe them.
 

@@ -34,7 +34,7 @@ class BiasController(nn.Module):
 
 
 def sign(bias: Tensor, requested: Tensor, rate: float) -> Tensor:
-    """Raise the bias of each expert below the mean load by `rate`, and lower the others' (Eq. 37).
+    """Raise the bias of each expert below the mean load by `rate`, and lower the others'.
 
     Comparing N·count with the total keeps the test in integers, so it is exact at any count.
     """

@@ -21,9 +21,7 @@ class Admitted:
     lost: Tensor | None = None  # [T,K] bool, likewise
     requested: Tensor | None = None  # [sources,N], for the whole expert group, if the dispatcher shows it
     kept: Tensor | None = None  # likewise
-    held: Tensor | None = (
-        None  # [ranks,2E] under lending: the routes of each rank's own experts, then its borrowed ones
-    )
+    held: Tensor | None = None  # [ranks,2E] under lending: routes to each rank's own experts, then to borrowed ones
 
 
 class Call:

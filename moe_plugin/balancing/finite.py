@@ -10,9 +10,10 @@ from moe_plugin.balancing.report import LayerReport
 
 
 def describe_non_finite(tokens: Mapping[str, int]) -> str | None:
-    """One sentence on the layers that have any such `tokens`. The first of them is nearest to the cause."""
+    """Names the first layer that got non-finite input, if any did. `tokens` maps each layer to its count."""
     broken = [(name, count) for name, count in tokens.items() if count]
-    if all(re.fullmatch(r"(layers|mtp)\.\d+", name) for name, _ in broken):  # Megatron's, whose stages interleave
+    # Megatron's layers may arrive out of order from interleaved pipeline stages.
+    if all(re.fullmatch(r"(layers|mtp)\.\d+", name) for name, _ in broken):
         broken.sort(key=lambda layer: (layer[0].startswith("mtp"), int(layer[0].partition(".")[2])))
     if not broken:
         return None
@@ -29,9 +30,9 @@ def non_finite_step(step: int, description: str) -> FloatingPointError:
 
 
 class FiniteWatch:
-    """Remembers the first step with non-finite router input, so that the host can ask when it waits anyway.
+    """Keeps the first step with non-finite router input on the device, so that noting a step does not synchronise.
 
-    `check` and `clear` also serve as a module's hooks.
+    Call `check` where the loop synchronises anyway. It and `clear` ignore their arguments, to serve as module hooks.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class FiniteWatch:
             self._layers = list(reports)
 
     def check(self, *_: object) -> None:
-        """Waits for the device. All ranks that hold the layers' tokens reach the same verdict."""
+        """Raises if a step was not finite, on all ranks that hold the layers' tokens. This synchronises the GPU."""
         if self._first is not None:
             *counts, step = self._first.tolist()
             if description := describe_non_finite(dict(zip(self._layers, counts, strict=True))):

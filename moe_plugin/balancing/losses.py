@@ -15,7 +15,7 @@ BalanceLossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 def switch(load: Tensor, scores: Tensor) -> Tensor:
-    """The Switch Transformer's loss, N·Σᵢ fᵢ·Pᵢ (Eq. 30), for each expert's share f of the routes and mean score P."""
+    """The Switch Transformer's loss, N·Σᵢ fᵢ·Pᵢ, for each expert's share f of the routes and mean score P."""
     return (load * scores).sum(-1)
 
 

@@ -1,4 +1,4 @@
-"""Which tokens have to use the experts evenly together: the balance batches of each scope (Table 19).
+"""Which tokens have to use the experts evenly together: the balance batches of each scope.
 
 Each scope also weighs this rank's tokens. The weights are chosen so that summing the loss over a sequence's shards,
 and averaging it over data replicas and microbatches, gives the mean over the balance batches. That is how DDP and

@@ -1,4 +1,4 @@
-"""The merge rules of Table 37: y = Σ routed·pᵢ·fᵢ(x) + shared·g(x) (Eq. 80)."""
+"""Merge rules give the two gains in y = Σ routed·pᵢ·fᵢ(x) + shared·g(x), for experts fᵢ and the shared expert g."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class Scales(Options):
 
 
 def olmo(top_k: int, expert_width: int, shared_width: int) -> Scales:
-    """K·p: uniform routing gives every active block the unit coefficient of a dense MLP (Eq. 83)."""
+    """K·p: uniform routing gives every active block the unit coefficient of a dense MLP."""
     return Scales(top_k, 1)
 
 

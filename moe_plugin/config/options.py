@@ -89,7 +89,9 @@ class Bias(Options):
 
     @property
     def moves(self) -> bool:
-        return (ever_positive(self.rate) or self.controller == "quantile") and not self.frozen  # It has no rate.
+        return (
+            ever_positive(self.rate) or self.controller == "quantile"
+        ) and not self.frozen  # quantile needs no rate.
 
 
 @frozen

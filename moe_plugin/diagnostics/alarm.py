@@ -36,7 +36,7 @@ _READS = (
 )
 # With fewer requests for the average expert in an interval, chance alone leaves some with almost none.
 _LEAST_MEAN_LOAD = 32
-# The balance loss pushes a healthy layer's centred product a little below zero, at a balance near perfect.
+# The balance loss pushes a healthy layer's centred product a little below zero, when the load is nearly even.
 _LEAST_IMBALANCE = 1.2
 _DRIFT_SHARE = 0.25  # of the centred product's threshold, which is enough while imbalance grows
 

@@ -1,4 +1,4 @@
-"""The metrics of one balance batch (Sections 10.2 and 10.7). Nothing here waits for the device."""
+"""The metrics of one balance batch. Nothing here waits for the device."""
 
 import math
 

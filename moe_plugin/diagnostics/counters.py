@@ -1,4 +1,4 @@
-"""The sums that one layer keeps on the device, and their places in the one buffer that an interval reduces."""
+"""The sums that one layer keeps on the device, and their layout in the buffer that is all-reduced each interval."""
 
 import math
 from collections.abc import Mapping
@@ -13,15 +13,15 @@ Shapes = dict[str, tuple[int, ...]]
 def local_shapes(num_experts: int) -> Shapes:
     """Sums to which every rank adds. All are fp64, which counts exactly up to 2⁵³."""
     return {
-        "tokens": (5,),  # valid tokens; their margin, Σp², Σr²; those with non-finite scores
+        "tokens": (5,),  # valid tokens; their margin, Σp², Σ weight²; those with non-finite scores
         "requested": (num_experts,),
         "dropped": (num_experts,),
-        "mass": (num_experts,),
+        "mass": (num_experts,),  # summed scores
         "batches": (1 + len(BATCH),),  # their number, then each metric
         "dispatches": (1 + len(DISPATCH),),
         "loans": (1 + len(LENDING),),
         "lost": (4,),  # tokens that lose any route and all; weight lost; weight selected
-        "places": (2, POSITION_BINS),  # requested and dropped routes
+        "places": (2, POSITION_BINS),  # requested and dropped routes, by position in the sequence
         "terms": (3, len(TERMS)),  # steps, losses, weighted losses
         "swing": (2,),  # pairs of consecutive steps; the products of their loads' deviations
         "moves": (2,),  # pairs of consecutive bias moves; those that reverse
@@ -29,12 +29,15 @@ def local_shapes(num_experts: int) -> Shapes:
 
 
 def reduced_shapes(layer: Layer, holders: int, sampled: bool) -> Shapes:
-    """What is not a sum has a row for each of the `holders` ranks, or one writer, so that one all-reduce serves all."""
+    """The layout of one layer's part of the all-reduced buffer. `holders` is the number of ranks that hold the layer.
+
+    A value that is not a sum has a row for each rank, or is written by one rank only, so summing leaves it intact.
+    """
     return local_shapes(layer.num_experts) | {
         "traffic": (layer.ranks, layer.ranks),
         "dropped_by_source": (layer.ranks,),
         "bias": (2, layer.num_experts),  # at the interval's start and end
-        "widths": (2,),  # Eq. 85 is widths[0] · Σr² + widths[1]
+        "widths": (2,),  # variance_ratio = widths[0] · Σ weight² + widths[1]
         "extremes": (holders, len(EXTREMES)),
         "times": (holders, 4),  # which expert group, from 1, or 0 if untimed; dispatch, expert and combine ms
         "sample": (2 if sampled else 0, layer.ranks, layer.num_experts),

@@ -122,7 +122,10 @@ def _metrics(layer: Layer, sums: Counters, length: int) -> dict[str, float]:
 
 
 def _times(times: np.ndarray) -> tuple[float, float, float]:
-    """The rank that reaches an exchange last waits for nobody, so a group's shortest time is the exchange's own."""
+    """Milliseconds in the experts, in communication, and in waiting for other ranks.
+
+    The last rank to reach a collective does not wait, so a group's shortest time is that of the communication alone.
+    """
     times = times[times[:, 0] > 0]
     if not len(times):
         return np.nan, np.nan, np.nan

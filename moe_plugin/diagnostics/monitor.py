@@ -68,7 +68,7 @@ class Monitor:
 
     def open(self, step: int = 0) -> None:
         """Start after `step` finished steps, and forget what the files hold beyond. The first `end_step` does this."""
-        by_rank = _everyone([observer.layer for observer in self._observers.values()])
+        by_rank = _from_all_ranks([observer.layer for observer in self._observers.values()])
         layers = {layer.name: layer for held in by_rank for layer in held}
         if not layers:
             raise ConfigError("The model holds no MoE layer to monitor; add one, or remove the monitor.")
@@ -77,7 +77,7 @@ class Monitor:
         for rank, held in enumerate(by_rank):
             for layer in held:
                 self._holders[layer.name].append(rank)
-        alarm = _everyone(self._resume(ordered, step) if _rank() == 0 else None)[0]
+        alarm = _from_all_ranks(self._resume(ordered, step) if _rank() == 0 else None)[0]
         if isinstance(alarm, ConfigError):
             raise alarm
         self._alarm: Alarm = alarm
@@ -90,14 +90,14 @@ class Monitor:
             observer.begin_interval(self._step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective. With this in a checkpoint, the metrics that compare steps lose none at a resume."""
+        """Collective. Save it in a checkpoint, so that the metrics that compare steps have no gap at a resume."""
         mine = {name: p.history() for name, p in self._observers.items() if self._holders.get(name, [0])[0] == _rank()}
-        return {name: history for held in _everyone(mine) for name, history in held.items()}
+        return {name: history for held in _from_all_ranks(mine) for name, history in held.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after `attach`, once the model has loaded its checkpoint."""
         for name in state.keys() & self._observers.keys():
-            self._observers[name].recall(state[name])
+            self._observers[name].load_history(state[name])
 
     def _resume(self, layers: tuple[Layer, ...], step: int) -> Alarm | ConfigError:
         """An error is returned, so that every rank can raise it."""
@@ -129,7 +129,7 @@ class Monitor:
         if loss is not None:
             self.add_loss(loss)
         self._step, every = step, self.options.every
-        interval = self.flush() if step // every > self._logged // every else None  # A loop's count may skip.
+        interval = self.flush() if step // every > self._logged // every else None  # Step numbers may skip.
         for observer in self._observers.values():
             observer.stopwatch.armed = (step + 1) % every == 0
         return interval
@@ -204,7 +204,7 @@ def _rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def _everyone(value: Any) -> list[Any]:
+def _from_all_ranks(value: Any) -> list[Any]:
     return gathered_objects(value, world_group())
 
 

@@ -35,9 +35,9 @@ class LayerObserver:
             watched.module, watched.shared, lambda: watched.module.training and not self._in_prepass
         )
         self._queue, self._row = queue, queue.add_layer()
-        self._places = functools.lru_cache(8)(watched.places)
+        self._position_bins = functools.lru_cache(8)(watched.position_bins)
         self._random = random.Random(self.layer.name)
-        self._known: Table | None = None
+        self._current_table: Table | None = None
         self._dispatched = 0
         self._sample: tuple[Tensor, Tensor] | None = None
 
@@ -52,9 +52,9 @@ class LayerObserver:
     def _table(self) -> Table:
         bias = self.balancer.bias
         table = self._queue.table(self.layer.num_experts, bias.device)
-        if table is not self._known:  # Only now is the model on its device, with its checkpoint loaded.
+        if table is not self._current_table:  # By now the model is on its device, and its checkpoint is loaded.
             balancer.require_warm_up(bias)
-            self._known, self._first_bias = table, bias.clone()
+            self._current_table, self._first_bias = table, bias.clone()
             self._captured_sample = table.flat.new_zeros(2, self.layer.ranks, len(bias))
             self._biases, self._counts = [self._first_bias], list[Tensor]()  # of the last steps
         return table
@@ -68,11 +68,11 @@ class LayerObserver:
         self._random.seed(f"{self.layer.name} {step}")  # So that a resumed run samples what it would have.
 
     def history(self) -> list[list[Tensor]]:
-        """What the next step is compared with, apart from the bias as it is now."""
+        """For a checkpoint: the previous bias and the last step's counts, which the next step is compared with."""
         self._table()
         return [[tensor.cpu().clone() for tensor in kind] for kind in (self._biases[-2:-1], self._counts[-1:])]
 
-    def recall(self, history: list[list[Tensor]]) -> None:
+    def load_history(self, history: list[list[Tensor]]) -> None:
         device = self._table().flat.device
         biases, self._counts = ([tensor.to(device) for tensor in kind] for kind in history)
         self._biases = [*biases, self._first_bias]
@@ -84,7 +84,7 @@ class LayerObserver:
     def count(self, scopes: Scopes, admitted: Admitted | None) -> None:
         microbatch, scope = scopes.microbatch, self._scope
         local = narrowest_equal(scope, scopes.groups, microbatches=2) == "local"
-        if not local and scope != "exact_global":  # The other ranks' part comes now, in the loss's own all-reduce.
+        if not local and scope != "exact_global":  # This shares the balance loss's all-reduce.
             batches, size = scopes.batches(scope), self.layer.num_experts
             assert batches.score_sums is not None
             self._post(updates.add_batches, batches.requested.view(-1, size), batches.score_sums.view(-1, size))
@@ -96,23 +96,22 @@ class LayerObserver:
     def _count_admission(self, microbatch: Microbatch, admitted: Admitted) -> None:
         experts, lost, captured = microbatch.experts, admitted.lost, balancer.capturing(microbatch.experts)
         # A graph must not hold on to an entry of the cache, which may be freed.
-        places = (self.watched.places if captured else self._places)(torch.Size(admitted.shape))
+        places = (self.watched.position_bins if captured else self._position_bins)(torch.Size(admitted.shape))
         self._post(updates.add_places, places, experts)
         if lost is not None:
             self._post(updates.add_drops, places, experts, microbatch.weights.detach(), lost)
         requested, kept = admitted.requested, admitted.kept
-        if requested is None or kept is None:  # The host's own dispatcher does not show them.
+        if requested is None or kept is None:  # Megatron's own dispatcher does not report them.
             own = microbatch.requested
             both = torch.stack([own, own if lost is None else count_slots(experts.masked_fill(lost, -1), len(own))])
-            requested, kept = gathered(summed(both, self.watched.width_group)[None], self.watched.expert_group).unbind(
-                1
-            )
+            both = summed(both, self.watched.width_group)
+            requested, kept = gathered(both[None], self.watched.expert_group).unbind(1)
         held = () if admitted.held is None else (admitted.held,)
         self._post(updates.add_dispatches, requested, kept, *held, capacity=self.layer.rows)
         if self.balancer.warming_up:
             return
         self._dispatched += 1
-        if captured:  # Its replays leave the interval's last dispatch here.
+        if captured:  # Each replay overwrites it, so the sample is the interval's last dispatch.
             self._captured_sample.copy_(torch.stack([requested, kept]))
         elif self._random.randrange(self._dispatched) == 0:  # Each of the interval's dispatches is equally likely.
             self._sample = requested, kept

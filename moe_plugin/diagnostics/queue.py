@@ -16,7 +16,7 @@ from moe_plugin.diagnostics.counters import local_shapes, total_size, views
 from moe_plugin.diagnostics.names import EXTREMES
 
 WAITING_BYTES = 2**25
-_BYTES_A_TENSOR = 1024  # beyond its values: the allocator's rounding and the Python object
+_OVERHEAD_BYTES = 1024  # of each queued tensor: the allocator's rounding and the Python object
 
 
 class Table:
@@ -27,7 +27,7 @@ class Table:
         self.flat = torch.zeros(layers, total_size(shapes), dtype=torch.float64, device=device)
         self.sums = views(self.flat, shapes)
         self.extremes = self.flat.new_full((layers, len(EXTREMES)), -torch.inf)  # The centred product is negated.
-        self.rows = torch.arange(layers, device=device).unbind()  # A list sent from the host would wait for the device.
+        self.rows = torch.arange(layers, device=device).unbind()  # Copying row numbers from the host would synchronise.
 
 
 @dataclass
@@ -45,7 +45,7 @@ class UpdateQueue:
         self._marked: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     def add_layer(self) -> int:
-        """Returns its row. Whatever was counted before is forgotten."""
+        """Returns the new layer's row in the tables. It resets all counters."""
         self._layers, self._tables, self._batches, self._size = self._layers + 1, {}, {}, 0
         return self._layers - 1
 
@@ -62,7 +62,7 @@ class UpdateQueue:
             return
         key = (update, table, tuple(settings.items()), *(tensor.shape for tensor in tensors))
         batch = self._batches.get(key) or self._batches.setdefault(key, _Batch())
-        size = sum(tensor.nbytes + _BYTES_A_TENSOR for tensor in tensors)
+        size = sum(tensor.nbytes + _OVERHEAD_BYTES for tensor in tensors)
         batch.entries.append((table.rows[row], *tensors))
         batch.size += size
         self._size += size

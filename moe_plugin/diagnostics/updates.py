@@ -1,4 +1,7 @@
-"""Adds E queued entries to the counters. `rows [E]` are their layers. The other tensors are copies, free to change."""
+"""The updates that `UpdateQueue` applies. Each adds a stack of E queued entries to the monitor's counters.
+
+`rows [E]` gives each entry's layer. The other tensors are copies, which an update may overwrite.
+"""
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ def add_requests(
     padding = experts[..., 0] < 0
     mass = scores.masked_fill_(padding[..., None], 0).sum(1)
     margin, sum_p2 = decisiveness(scores, experts)
-    # A score that is not finite reaches the margin, whether it was selected or not.
+    # Any score that is not finite, selected or not, makes the margin so too.
     columns = torch.stack([~padding, margin, sum_p2, weights.square().sum(2), ~margin.isfinite()], 1)
     _add(table.sums["tokens"], rows, columns.masked_fill_(padding[:, None], 0).sum(2))
     _add(table.sums["requested"], rows, requested)
@@ -30,7 +33,7 @@ def add_batches(table: Table, rows: Tensor, counts: Tensor, mass: Tensor) -> Non
     values, real = alignment(counts, mass), mass.sum(2, keepdim=True) != 0
     _add(table.sums["batches"], rows, torch.cat([real, values], 2).where(real, 0).sum(1))
     extremes = torch.stack([values[..., 0], -values[..., 1]], 2)
-    _raise(table.extremes[:, :2], rows, extremes.where(real, -torch.inf).amax(1))
+    _keep_largest(table.extremes[:, :2], rows, extremes.where(real, -torch.inf).amax(1))
 
 
 def add_places(table: Table, rows: Tensor, places: Tensor, experts: Tensor) -> None:
@@ -64,7 +67,7 @@ def add_dispatches(
     values = torch.cat([real, imbalances, experts[:, 1, 1:], use.mean(1, keepdim=True)], 1)
     _add(table.sums["dispatches"], rows, values.where(real, 0))
     extremes = torch.cat([imbalances, use.amax(1, keepdim=True)], 1)
-    _raise(table.extremes[:, 2:], rows, extremes.where(real, -torch.inf))
+    _keep_largest(table.extremes[:, 2:], rows, extremes.where(real, -torch.inf))
 
 
 def add_losses(table: Table, rows: Tensor, losses: Tensor, calls: Tensor, *, term: int, coefficient: float) -> None:
@@ -93,5 +96,5 @@ def _add(sums: Tensor, rows: Tensor, values: Tensor) -> None:
     sums.index_add_(0, rows, values.double())
 
 
-def _raise(extremes: Tensor, rows: Tensor, values: Tensor) -> None:
+def _keep_largest(extremes: Tensor, rows: Tensor, values: Tensor) -> None:
     extremes.scatter_reduce_(0, rows[:, None].expand_as(values), values, "amax")

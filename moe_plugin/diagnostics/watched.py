@@ -22,9 +22,9 @@ class WatchedLayer:
     shared: nn.Module | None
     balancer: Balancer
     widths: tuple[float, float]  # The output's variance over a dense MLP's is widths[0] · Σ weight² + widths[1].
-    places: Callable[[torch.Size], Tensor]  # the tokens' shape → each one's position bin [T], on the device
+    position_bins: Callable[[torch.Size], Tensor]  # the tokens' shape → each one's part of its sequence [T]
     expert_group: Group
-    width_group: Group = None
+    width_group: Group = None  # the expert-tensor-parallel group
 
 
 def watched_moe(name: str, moe: MoE) -> WatchedLayer:
@@ -34,13 +34,13 @@ def watched_moe(name: str, moe: MoE) -> WatchedLayer:
 def watched_layer(name: str, module: Any, balancer: Balancer, shared: nn.Module | None) -> WatchedLayer:
     """For a `module` that has a `transport` and an `expert_group`, and whose tokens are `[...,S]`."""
 
-    def places(shape: torch.Size) -> Tensor:
+    def position_bins(shape: torch.Size) -> Tensor:
         positions = torch.arange(shape[-1], device=balancer.bias.device)
         return (positions * POSITION_BINS // max(shape[-1], 1)).expand(shape).flatten()
 
     options, group = balancer.options, module.expert_group
     layer = describe(name, options, balancer, group, **capacity_of(module.transport))
-    return WatchedLayer(layer, module, shared, balancer, widths_of(options), places, group)
+    return WatchedLayer(layer, module, shared, balancer, widths_of(options), position_bins, group)
 
 
 def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:

@@ -1,4 +1,4 @@
-"""Capacity policies: requested counts → kept counts (Section 10.3).
+"""Capacity policies: requested counts → kept counts.
 
 Counts are `[sources,N]` int64. Rank q owns experts q·E to (q+1)·E. Everything is integer arithmetic on the device,
 so every rank derives the same keep matrix with no host wait.
@@ -49,7 +49,7 @@ class CapacityPolicy(Protocol):
 
 
 class RankCapacity:
-    """One budget for all the experts of a destination rank (Eq. 23)."""
+    """One budget for all the experts of a destination rank."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget, self.rows = budget, budget.rows()
@@ -62,7 +62,7 @@ class RankCapacity:
 
 
 class ExpertCapacity:
-    """A private budget for each expert, pooled over sources (Eq. 25)."""
+    """A private budget for each expert, pooled over sources."""
 
     def __init__(self, budget: Budget) -> None:
         self.fair, self.limit = budget.fair, budget.rows(shared_by=budget.local_experts)

@@ -27,7 +27,7 @@ class LoopDriver:
         self.trainer, self.module, self.step = trainer, module, Step(module)
         self._manual_microbatches = microbatches or 1
         self._manual_steps = steps
-        # In this step. Both are counted, since Lightning does not see a bare `backward()`.
+        # This step's microbatches, counted in two ways, since Lightning does not see a bare `backward()`.
         self._batches = self._backwards = 0
         self._calls_before_backward = 0
         _note_routers_without_optimizer(trainer, module)
@@ -107,7 +107,7 @@ class LoopDriver:
         return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def _overflowed(self) -> Tensor | bool:
-        """The gradient scaler's verdict, reached as it will, but before the optimizer and with no host wait."""
+        """Whether the gradient scaler will skip this step. It is worked out on the device, without synchronising."""
         if self._scaler() is None:
             return False
         gradients = [parameter.grad for parameter in self.module.parameters() if parameter.grad is not None]

@@ -131,7 +131,7 @@ def _fused_backward(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """The whole objective's gradient with respect to the logits, and a meaningless one for the anchor."""
+    """The whole objective's gradient with respect to the logits, and a dummy gradient for the anchor."""
     experts, weights, counts, sums = _owned(compiled, experts, weights, counts, sums)
     microbatch = Microbatch(
         experts=experts,

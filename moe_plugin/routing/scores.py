@@ -31,7 +31,7 @@ def score_function(name: str) -> ScoreFunction:
 
 @dataclass(frozen=True)
 class Scores:
-    """A router's opinion of each expert for each token. It has logits and a built-in function, or affinities."""
+    """Each token's score for each expert: logits with a built-in function's name, or ready affinities."""
 
     logits: Tensor | None  # [T,N], at least fp32
     function: str | None = None

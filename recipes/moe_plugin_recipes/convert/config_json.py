@@ -198,7 +198,7 @@ def _moe(fields: _Fields, architecture: Architecture, model: dict[str, Any]) -> 
         return _sigmoid_router(fields, architecture, moe["expert_width"]) | moe
     if architecture.gated_shared_expert:
         moe["shared_width"] = fields.get("shared_expert_intermediate_size", int)
-    # Theirs is K times the load-balancing loss (Eq. 30) over all layers pooled, and ours a sum over layers.
+    # Theirs is K times the load-balancing loss over all layers pooled, and ours a sum over layers.
     coeff = fields.get("router_aux_loss_coef", float, architecture.balance_coeff) * moe["top_k"]
     balance = {"scope": "local", "coeff": coeff / max(model["layers"] - model.get("dense_layers", 0), 1)}
     return {"preset": "olmoe" if architecture.name == "flex_olmo" else architecture.name, **moe, "balance": balance}

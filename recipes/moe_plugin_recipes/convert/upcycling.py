@@ -2,7 +2,7 @@
 
 Each MLP's width is cut into K slices and a shared rest. The slices are copied N/K times, and the K experts of a copy
 get the same router row. So every token selects one whole copy at weights of 1/K, and the K·p merge, which multiplies
-them by K, makes the layer the dense MLP (Eq. 81).
+them by K, makes the layer the dense MLP.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""A run's routing in words: its problems, and an answer to each of Section 10.9's three questions."""
+"""A run's routing in words: its problems, and answers to the main questions about it."""
 
 import math
 from collections.abc import Callable

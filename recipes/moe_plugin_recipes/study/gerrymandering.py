@@ -1,4 +1,4 @@
-"""The Token Gerrymandering study: Section 10.7's score tables, and Section 10.8.1's branched run in miniature."""
+"""The Token Gerrymandering study: score tables that fool the balance loss, and a small branched run."""
 
 import statistics
 from collections.abc import Sequence
@@ -78,13 +78,13 @@ def branched_run(settings: Gerrymandering, batches: Batches, seed: int) -> dict[
 
 
 def shows_signature(curve: Curve) -> bool:
-    """Eq. 55 and 56 from a branch's start to its end: a lower objective, with a worse model and a worse load."""
+    """Gerrymandering, from a branch's start to its end: a lower objective, with a worse model and a worse load."""
     change = {metric: curve[-1][metric] - curve[0][metric] for metric in ("objective", "loss", "imbalance_worst")}
     return change["objective"] < 0 and change["loss"] > 0 and change["imbalance_worst"] > 0
 
 
 def _observe(settings: Gerrymandering, trainer: Trainer, held_out: Tensor, coeff: float) -> dict[str, float]:
-    """Metrics of each balance batch of each layer, averaged. Eq. 56 needs the text to be the same each time."""
+    """Metrics of each balance batch of each layer, averaged. Comparing them needs the same text each time."""
     loss, layers = trainer.evaluate(held_out.transpose(0, 1))  # The domains alternate, as in a training step.
     tokens = settings.sequence_length * (1 if settings.scope == "instance" else settings.batch)
     found = [

@@ -1,4 +1,8 @@
-"""The merge study: Figure 70, beside its published values and the predictions of Eq. 84 and 85."""
+"""The merge study: each merge rule's scale at initialisation, against a dense MLP's.
+
+It is shown beside the Olmo-core 3 report's measurements (Figure 70), and its predictions from the merge coefficients:
+their width-weighted mean (Eq. 84) and the variance ratio (Eq. 85).
+"""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Section 21.3's measurements for one seed: the layer under each merge rule, against the matched dense MLP."""
+"""One seed's measurements: the layer under each merge rule, against the matched dense MLP."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class _RankedRouter(Router):
 
 @torch.no_grad()
 def forward_scales(trial: Trial, seed: int) -> dict[str, dict[str, float]]:
-    """Rule → panels (a) and (d) of Figure 70, and what Eq. 84 and 85 predict for them."""
+    """Rule → the forward's scale against the dense MLP's, as measured and as the merge coefficients predict."""
     generator = torch.Generator().manual_seed(seed)
     config = dataclasses.replace(trial.config, num_experts=trial.config.top_k)
     weights = _draw(trial, config.num_experts, generator)
@@ -74,7 +74,7 @@ def forward_scales(trial: Trial, seed: int) -> dict[str, dict[str, float]]:
 
 
 def backward_scales(trial: Trial, seed: int) -> dict[str, dict[str, float]]:
-    """Rule → panels (b) and (c) of Figure 70. Every rule gets the same upstream gradient."""
+    """Rule → the scale of the input's and the down projections' gradients, for the same upstream gradient."""
     generator, config = torch.Generator().manual_seed(seed), trial.config
     weights = _draw(trial, config.num_experts, generator)
     x, upstream = torch.randn(2, trial.tokens, config.hidden_size, generator=generator)
@@ -101,7 +101,7 @@ def _gradients(layer: MoE, x: Tensor, upstream: Tensor) -> dict[str, float]:
 
 
 def _predict(config: MoEConfig, routes: Routes) -> tuple[float, float]:
-    """Eq. 84's width-weighted mean coefficient and Eq. 85's variance ratio, averaged over tokens."""
+    """The width-weighted mean coefficient and the predicted variance ratio, averaged over tokens."""
     routed, shared = config.scales.routed * routes.probs.double(), config.scales.shared
 
     def moment(power: int) -> float:
@@ -112,7 +112,7 @@ def _predict(config: MoEConfig, routes: Routes) -> tuple[float, float]:
 
 
 def _dense(x: Tensor, weights: Weights, experts: Tensor) -> Tensor:
-    """Eq. 81: each token's `experts [T,K]` and the shared one, all with unit coefficients."""
+    """The matched dense MLP: each token's `experts [T,K]` and the shared one, all with unit coefficients."""
     y = _swiglu(x, weights["shared.w1"], weights["shared.w2"]) if "shared.w1" in weights else torch.zeros_like(x)
     for expert, (w1, w2) in enumerate(zip(weights["experts.w1"], weights["experts.w2"], strict=True)):
         rows = (experts == expert).nonzero()[:, 0]

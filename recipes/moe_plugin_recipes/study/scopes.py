@@ -1,4 +1,4 @@
-"""The scopes study: Table 19's five balance batches and the bias controller, where each microbatch holds one domain."""
+"""The scopes study: five balance scopes and the bias controller, where each microbatch holds one domain."""
 
 import itertools
 from collections.abc import Sequence

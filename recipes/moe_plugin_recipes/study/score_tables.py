@@ -1,4 +1,7 @@
-"""Section 10.7's score tables, put through the layer and set beside their closed forms."""
+"""Score tables whose balance loss is 1 or less under an uneven load, put through the layer beside their closed forms.
+
+Each is labelled with its equation's number in Section 10.7 of the Olmo-core 3 report.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +42,7 @@ def two_experts(wins: int, tokens: int) -> ScoreTable:
 
 
 def dead_experts(experts: int, active: int, top_k: int) -> ScoreTable:
-    """Eq. 50 and its top-K form: the active experts win in turn, each just ahead of all the dead ones."""
+    """The active experts win in turn, each just ahead of all the dead ones."""
     dead = experts - active
     scores = torch.zeros(active, experts, dtype=torch.float64)
     scores[:, active:] = (1 - top_k * EPSILON) / (dead + top_k)

@@ -36,7 +36,7 @@ class Settings(Options):
 
 @dataclass(frozen=True)
 class Merge(Settings):
-    """Each merge rule's forward and backward scale at initialisation, against a dense MLP (Figure 70)."""
+    """Each merge rule's forward and backward scale at initialisation, against a dense MLP."""
 
     seeds: int = 8
     hidden_size: int = 2560
