@@ -11,9 +11,11 @@ from integration.cases import run_cases
 from integration.launch import tuned
 from integration.launch.jobs import dry_run, ours, stock
 from integration.launch.tuned import TUNED
+from integration.megatron.models import Norm
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
+from moe_plugin.megatron.compat import engine
 from tests.compare import relative_error
 
 WITHOUT_CAPACITY = [name for name, job in TUNED.items() if "rank-capacity-factor" not in job.tuning]
@@ -22,7 +24,7 @@ IN_BF16 = [name for name, job in TUNED.items() if "--fp8-format" not in job.tuni
 
 def pretend_engine():
     """The parser asks Transformer Engine only for its version, and whether it has the fused permutations."""
-    utils._te_version = max(utils.get_te_version(), utils.PkgVersion("2.18"))
+    utils._te_version = max(utils.get_te_version(), utils.PkgVersion("2.20"))
     for name, function in vars(moe_utils).items():
         if name.startswith("fused_") and function is None:
             setattr(moe_utils, name, NotImplemented)
@@ -76,7 +78,10 @@ def test_each_in_bf16_can_have_our_experts(granted, name):
 
 
 def shrunk(job):
-    """At most two ranks of each kind. Graphs, FP8, flex, fusions and all else of Transformer Engine need a GPU."""
+    """At most two ranks of each kind. Graphs, FP8, flex, fusions and all else of Transformer Engine need a GPU.
+
+    DeepSeek's latent attention is replaced by the plain one.
+    """
     tensor, stages = (min(size, 2) for size in job.layout[:2])
     flags = [tuned.COMMON, f"--tensor-model-parallel-size {tensor} --pipeline-model-parallel-size {stages}"]
     flags += ["--expert-model-parallel-size 2 --num-layers 4 --num-experts 8 --num-attention-heads 4 --train-iters 2"]
@@ -90,11 +95,12 @@ def shrunk(job):
         flags += [f"{tuned.CHUNKS} 1"] * (stages > 1)
     if recomputed := re.search(r"--recompute-modules (\w+) (\w+)", job.tuning):
         flags += [f"{tuned.RECOMPUTE} {recomputed[2]}"]  # mla_up_proj and moe_act need Transformer Engine.
-    return " ".join([*flags, "--spec integration.launch.own_specs with_norm"]), 2 * stages
+    return " ".join(flags), 2 * stages
 
 
 def follows_stock(name, folder):
     job, _ = shrunk(TUNED[name])
+    engine.WrappedTorchNorm.__new__ = lambda _, *args, **kwargs: Norm(*args, **kwargs)
     stock(f"{job} --save {folder} --save-interval 1 --exit-interval 1")
     job += f" --load {folder}"
     # With two expert ranks, a factor of 2 runs all of admission and drops nothing.

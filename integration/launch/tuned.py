@@ -11,7 +11,7 @@ COMMON = """--normalization RMSNorm --swiglu --disable-bias-linear --untie-embed
 FULL_SIZE = """--kv-channels 128 --seq-length 4096 --max-position-embeddings 4096 --moe-router-topk 8 --mock-data
 --tokenizer-type NullTokenizer --vocab-size 128000 --no-create-attention-mask-in-dataloader --train-iters 10 --lr 1e-4
 --moe-grouped-gemm --moe-permute-fusion --moe-router-fusion --moe-token-dispatcher-type flex --enable-experimental
---cross-entropy-loss-fusion --save-interval 500 --save run --load run"""
+--cross-entropy-loss-fusion --cross-entropy-fusion-impl te --save-interval 500 --save run --load run"""
 
 QWEN3 = "--group-query-attention --num-query-groups 4 --num-experts 128 --moe-aux-loss-coeff 1e-3 --finetune"
 QWEN3_30B = f"{QWEN3} --num-layers 48 --hidden-size 2048 --num-attention-heads 32 --moe-ffn-hidden-size 768"

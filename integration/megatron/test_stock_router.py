@@ -11,7 +11,7 @@ from integration.cases import case_name, run_cases
 from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
 from integration.megatron.parity import RECOMPUTE, STOCK_SIGMOID, Trial, balanced, capacity, plugin_config
 from integration.megatron.training import make_batch
-from moe_plugin import Step
+from moe_plugin import ConfigError, Step
 from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.compat.versions import FLEX_TAKES_INDICES
 from tests.compare import assert_close
@@ -101,7 +101,17 @@ def either_router_loads_what_the_other_saved():
             assert_close(layer(x)[0], ours(x)[0])
 
 
+def a_bias_that_the_router_would_ignore_is_refused():
+    start()
+    config = megatron_config()
+    layer = moe_layer(config, config_from_megatron(config), router="megatron")
+    Step(layer).configure(bias={"rate": 0.01})
+    with pytest.raises(ConfigError, match="built without a selection bias"):
+        layer(torch.randn(LENGTH, 2, HIDDEN))
+
+
 CASES = [
+    (a_bias_that_the_router_would_ignore_is_refused,),
     (every_scope, "stock", False, "moe"),
     (every_scope, "ours", False, "uniform"),
     (capacity_before, "alltoall", "megatron", "rank", 1),

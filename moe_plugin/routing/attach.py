@@ -72,7 +72,8 @@ class AttachedBalancer(Balancer):
     def __init__(
         self, options: MoEConfig, router: nn.Module, host: Host, *, bias: str | None = None, watch_only: bool = False
     ) -> None:
-        vars(self).update(router=router, _bias_name=bias, watch_only=watch_only)  # The router is not a child.
+        # The router is not a child. Nor is it called `router`, by which people look for a model's MoE layers.
+        vars(self).update(attached_to=router, _bias_name=bias, watch_only=watch_only)
         super().__init__(options, host)
 
     def _create_bias(self) -> None:
@@ -80,7 +81,7 @@ class AttachedBalancer(Balancer):
 
     @property
     def bias(self) -> Tensor:  # type: ignore[override]
-        router: Any = self.router
+        router: Any = self.attached_to
         own = getattr(router, str(self._bias_name), None)
         if own is None:
             own = self._zeros = self._zeros.to(router.weight.device)
@@ -88,7 +89,7 @@ class AttachedBalancer(Balancer):
 
     def begin(self, tokens: Tensor) -> Tensor:
         """The ticket of a new call, or of the one that this forward recomputes. `tokens` is any tensor of the call."""
-        return _begin_call(self.handle.key, tokens.detach(), *call_context(self.router))
+        return _begin_call(self.handle.key, tokens.detach(), *call_context(self.attached_to))
 
 
 def call_context(router: Any) -> tuple[bool, bool, bool]:
@@ -101,4 +102,4 @@ def call_context(router: Any) -> tuple[bool, bool, bool]:
 @operator(lambda key, *_: torch.empty_like(key), stateful=True)
 def _begin_call(key: Tensor, tokens: Tensor, may_train: bool, nested: bool, compiled: bool) -> Tensor:
     balancer = Handle.owner(key)
-    return balancer.begin_call(balancer.router, Checkpoints(nested, compiled), may_train).ticket()
+    return balancer.begin_call(balancer.attached_to, Checkpoints(nested, compiled), may_train).ticket()

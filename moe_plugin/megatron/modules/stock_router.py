@@ -12,6 +12,7 @@ from moe_plugin.balancing.calls import Admitted
 from moe_plugin.balancing.scopes import Documents
 from moe_plugin.balancing.step import Step
 from moe_plugin.config import MoEConfig
+from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.compat.patches import intercept_routing, turn_off_stock_balancing
 from moe_plugin.megatron.modules.capacity import MapCapacity
@@ -41,7 +42,7 @@ class StockRouting:
         compact: bool = False,
     ) -> None:
         self.balancer, self._capacity, self._compact = balancer, capacity, compact
-        self.router = cast(Any, balancer.router)
+        self.router = cast(Any, balancer.attached_to)
         self.config = self.router.config
         self._reader = MicrobatchReader(self.config, self.router.tp_group, self.router.cp_group, relay)
         self._score = score_function(self.config.moe_router_score_function)
@@ -55,6 +56,7 @@ class StockRouting:
         ticket = balancer.begin(logits)
         if not (torch.is_grad_enabled() or balancer.phase is Phase.PREPASS or self._capacity or self._compact):
             return probs, routing_map
+        self._require_bias_is_used()
         host: Any = balancer.host
         host.note_forward(router, shape.numel(), padding_mask is not None)
         flat = logits.flatten(0, -2)
@@ -77,6 +79,15 @@ class StockRouting:
         if self._capacity is None:
             return probs, routing_map
         return self._capacity(RequestedRoutes(experts, weights, ticket), probs, routing_map.dtype, shape)
+
+    def _require_bias_is_used(self) -> None:
+        """A callback can turn the bias on after the layer was built."""
+        ignored = self.router.expert_bias is None or self.config.moe_router_score_function == "softmax"
+        if ignored and self.balancer.options.bias.in_use and not self.balancer.watch_only:
+            raise ConfigError(
+                "Megatron's router was built without a selection bias, and would ignore this one; give bias.rate to "
+                'install, or take router="ours".'
+            )
 
     def _compacted(self, probs: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         top_k = self.config.moe_router_topk
