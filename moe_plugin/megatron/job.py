@@ -17,9 +17,9 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.choice import Adoption, Step, adopt
 from moe_plugin.megatron.adoption.router import RouterChoice
+from moe_plugin.megatron.adoption.warnings import warn_of_unloadable_optimizer
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.checkpoint.conventions import Conventions
-from moe_plugin.megatron.checkpoint.warnings import warn_of_unloadable_optimizer
 from moe_plugin.megatron.compat.trainer import checkpoint_to_load, stock_layer_spec
 from moe_plugin.megatron.compat.versions import accepts, graphed_modules, option
 from moe_plugin.megatron.installation import install_adopted

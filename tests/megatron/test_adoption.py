@@ -97,7 +97,7 @@ def test_a_flag_takes_the_furthest_step_and_a_named_part_is_refused(job, setting
 @pytest.fixture
 def warned(monkeypatch):
     said = []
-    monkeypatch.setattr("moe_plugin.megatron.checkpoint.warnings.warn_once", said.append)
+    monkeypatch.setattr("moe_plugin.megatron.adoption.warnings.warn_once", said.append)
     return said
 
 

@@ -11,7 +11,7 @@ from moe_plugin.megatron.adoption import translate
 from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
 from moe_plugin.megatron.adoption.router import NEED_STOCK_PARTS, RouterChoice, choose_router
-from moe_plugin.megatron.checkpoint.warnings import warn_of_lost_bias, warn_of_unloadable_optimizer
+from moe_plugin.megatron.adoption.warnings import warn_of_lost_bias, warn_of_unloadable_optimizer
 from moe_plugin.megatron.compat.dispatchers import needs_indices
 from moe_plugin.megatron.compat.versions import (
     FLEX_TAKES_INDICES,
