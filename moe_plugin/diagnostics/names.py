@@ -1,4 +1,7 @@
-"""The name and meaning of each metric. A value is one layer's in one logging interval; NaN means not measured."""
+"""The name and meaning of each metric. A value is one layer's in one logging interval; NaN means not measured.
+
+The manual's page of metrics is generated from the comments in this file.
+"""
 
 # Computed for each balance batch, then averaged. f is each expert's share of the routes, P its mean score, u = 1/N.
 BATCH = (

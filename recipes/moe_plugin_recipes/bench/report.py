@@ -1,4 +1,31 @@
-"""Outcomes → JSON rows → tables."""
+"""Outcomes → JSON rows → tables.
+
+`moe-plugin bench --json` prints a list of the timed cases, whose `kind` is `layer`, `step` or `dispatcher`. These are
+the columns and their JSON keys. A dash, or `null`, was not measured.
+
+- ms, min, max (`ms`, `ms_min`, `ms_max`): the median and range over `--samples`, after warm-up. It is wall time, or on
+  one CPU rank the CPU time of one thread. On a GPU a sample is the mean of about 0.1 s of steps.
+- TFLOP/s (`tflops`): of the experts' products, for each rank. The router's do not count.
+- /floor, /megatron, /ours (`over_floor`, `over_megatron`, `over_ours`): time over theirs in the same run.
+- held (`held_bytes`): the memory that forward leaves allocated, its output included.
+- /least (`held_over_least`): that over the input and the pre-activations, the least that repeats no product.
+- peak (`peak_bytes`): a layer's most memory above the weights, the input and any `main_grad`. For training steps, the
+  most while the model is built and takes two steps, weights and optimizer state included.
+- launches (`kernel_launches`): kernels, copies and fills in a GPU trace, taken after all timing.
+- waits (`host_waits`): calls in that trace that block the host until the GPU catches up.
+- error (`error`): the largest relative error of a whole tensor in the check.
+- tokens/s (`tokens_per_s`): of a training step without the monitor, and without reading data.
+- monitor, ± (`monitor_share`, `monitor_share_error`): the time that the monitor adds over a logging interval, files
+  included, as a share, and its standard error.
+- sent (`bytes_sent`): to other ranks in a step, counts and route weights included; the mean over ranks.
+- buffer (`buffer_bytes`): the largest tensor that one exchange fills, on any rank.
+- peer (`peer_memory_bytes`): a rank's memory that the others read. All layers share it.
+- dropped (`dropped`): the share of routes that the capacity drops. The layer does that much less work.
+
+`moe-plugin`'s row has a verdict for each of its `targets`. Besides `met` and `MISSED`, it is `not measured` if a figure
+or a peer is lacking, and `beyond the floor` if Megatron is so fast that the target would need a time below the floor's.
+It is `within the noise` if the samples' ranges, or two standard errors, allow either verdict.
+"""
 
 import dataclasses
 from collections import Counter

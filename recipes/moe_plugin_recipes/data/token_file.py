@@ -1,4 +1,17 @@
-"""One entry of the token cache: a `.tokens` file with the ids, and a `.checksums` file with a CRC of each block."""
+"""One entry of the token cache: a `.tokens` file with the ids, and a `.checksums` file with a CRC of each block.
+
+Each entry is `tokens-v1/<key>.tokens`, little-endian:
+
+    offset  bytes  content
+    0       8      MOETOKEN
+    8       4      the format's version, 1
+    12      4      bytes for each id: 1, 2 or 4
+    16      8      the number of ids
+    24      32     the SHA-256 of the ids
+    56             the ids, unsigned
+
+`<key>.checksums` has that SHA-256, the number of documents in 8 bytes, and a CRC-32 of each 16 KiB of ids.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,14 @@
-"""An evaluation's results, and `evaluation.json`, which passes them to the report. This needs no PyTorch."""
+"""An evaluation's results, and `evaluation.json`, which passes them to the report. This needs no PyTorch.
+
+`evaluation.json` and `moe-plugin eval --json` hold one object:
+
+- `version`, `weights`: the format, 1, and the checkpoint or import.
+- `data`, `tokens`: the path, or `all` for a blend, and the number of predicted tokens.
+- `loss`, `perplexity`: cross-entropy in nats, and its exponential.
+- `layers`: for each MoE layer, the `requested` routes by expert, and their `imbalance`, `cv`, `entropy_deficit`,
+  `starved_experts` and `dead_experts`. These are the monitor's metrics, taken over all tokens at once.
+- `paths`: with several paths, the fields from `data` to `layers` for each.
+"""
 
 import json
 import math

@@ -1,4 +1,24 @@
-"""Everything that `plan RECIPE` says, as plain values."""
+"""Everything that `plan RECIPE` says, as plain values.
+
+`moe-plugin plan --json` prints every figure in bytes and shares, and for a run also the drop rate of every layer,
+source rank and expert. For a recipe, the figures count this:
+
+- active parameters: all but the experts that a token does not select. The embeddings count whole.
+- FLOPs: matrix products, with the attention scores that the mask leaves, and nothing dropped or recomputed.
+- weights, gradients, optimizer: a rank's parameters in the training precision; fp32 gradients; and Adam's moments and
+  master weights, divided over the replicas that share them.
+- activations: what is saved for backward, for all microbatches that the pipeline holds at once, after
+  `model.recompute`.
+- workspace: the most that one block needs on top of that.
+- budget, buffer: the most routes that a rank computes, and the bytes of the rows that it receives.
+- peer memory, spare slots: what `rowwise` and lending reserve.
+- host save: the most host memory that a rank needs to save or load a checkpoint.
+- a link: bytes from one rank to one other of its expert group, for one layer and microbatch, forward and backward. That
+  includes rows, weights, ids and counts. Across nodes it is the mean over the rank's peers.
+- sent a step, off node: a rank's bytes to all its peers, and to those on other nodes, with recomputed forwards and any
+  prepass. Gradient reduction and tensor, expert-tensor and pipeline traffic are not counted.
+- worst: for memory, all routes of every layer go to one rank. For a link, both ends send each other all they can.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""The command's options. The plotting library loads once the runs have been read."""
+"""The command's options. The plotting library loads once the runs have been read.
+
+`moe-plugin report --json` prints the `page`'s path and a list of `runs`. Each has its `name`, `label`, `settings`,
+`held_out_loss`, `status`, `headline` and `problems`, the three answers (`admitted`, `bottlenecks`, `balance`), and the
+summary figures as `early` and `late`. A folder with no whole logging interval gets exit status 2. A run that was
+resumed under another layout or capacity is drawn as one.
+"""
 
 import argparse
 import dataclasses

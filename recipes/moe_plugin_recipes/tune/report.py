@@ -1,4 +1,18 @@
-"""A tuning as JSON rows, and as text."""
+"""A tuning as JSON rows, and as text.
+
+`moe-plugin tune --json` prints one object for each candidate, and one for each whole layer, whose `product` is `layer`:
+
+- `product`, `candidate`, `chosen`: what was measured, and whether the table takes it.
+- `ms`, `held_ms`: the median times, idle and with 16 multiprocessors held; `null` if not measured. The target is a
+  Triton candidate whose held time is at most 1.2 times the best idle one.
+- `error`: the relative error against a wider dtype, with uneven loads, an empty expert and NaN in spare rows.
+- `failed`: `null`, or why the candidate was left out.
+- `shape`, `rows`: the table's key, and the routes that were timed.
+
+The whole layer is on one rank, with at least two experts and a top-k of at least 2. It leaves out an activation's
+clamps, and takes `swiglu` for `quick_geglu` and `situ_glu`. Without a GPU, the `torch` and `grouped_mm` candidates are
+tuned for the CPU.
+"""
 
 from moe_plugin_kernels.candidates import LIBRARY, PRODUCTS
 from moe_plugin_recipes.bench.report import aligned
