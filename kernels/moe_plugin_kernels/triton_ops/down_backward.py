@@ -46,7 +46,7 @@ def down_backward(
         return grad_pre, hidden, torch.zeros_like(weights)
 
     base, table, unit = w2.located
-    if kind.clamp and candidate == "triton":  # The clamp's masks would make the default tiling spill.
+    if candidate == "triton" and (kind.clamp or kind.function == "gelu"):  # These spill in the default tiling.
         candidate = "triton_128x256x64_tma_persistent"
     tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=unit)
     column_tiles, block = cdiv(width, tiling.n), (tiling.m, tiling.n // tiling.parts)
