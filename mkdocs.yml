@@ -27,9 +27,8 @@ nav:
       - transformers: transformers.md
       - Recipes: recipes.md
       - Data: data.md
-      - Evaluating: evaluation.md
       - Converting models: convert.md
-      - Reading a routing report: report.md
+      - Watching the routing: report.md
       - Extending: extending.md
   - Details:
       - The layer: layer.md
@@ -40,8 +39,7 @@ nav:
       - Routing metrics: diagnostics.md
       - When something fails: failures.md
       - Planning memory: plan.md
-      - Benchmarks: benchmarks.md
-      - Tuning: tuning.md
+      - Tuning and benchmarks: benchmarks.md
       - Stored formats: formats.md
       - Architecture: architecture.md
   - Reference:
@@ -49,6 +47,7 @@ nav:
       - The command: reference/commands.md
       - Recipe keys: reference/recipe-keys.md
       - Launcher keys: reference/launcher-keys.md
-      - Routing files: reference/routing-files.md
-  - Studies: studies.md
+      - Metrics: reference/metrics.md
+      - Files and printed figures: reference/outputs.md
+  - Results: results.md
   - Support: support.md

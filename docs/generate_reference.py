@@ -22,6 +22,7 @@ import griffe
 from moe_plugin.config.fields import describe_type
 from moe_plugin.config.presets import PRESETS
 from moe_plugin.config.schedules import Schedule
+from moe_plugin.diagnostics import names
 from moe_plugin_recipes.cli import _parser
 from moe_plugin_recipes.launch.settings import Settings
 from moe_plugin_recipes.recipe import Recipe
@@ -36,6 +37,15 @@ PARTLY_PUBLIC = {
 # `Step` also takes the balancers themselves, but only from this package's own adapters.
 INTERNAL_ARGUMENTS = {"moe_plugin.balancing.balancer.Balancer"}
 OPAQUE = {"Corpus"}  # `open_corpus` is public for filling the cache, not for reading it.
+OUTPUTS = {
+    "Routing files": ["moe_plugin.diagnostics.files"],
+    "A report": ["moe_plugin_recipes.report.arguments"],
+    "An evaluation": ["moe_plugin_recipes.evaluation.results"],
+    "A plan": ["moe_plugin_recipes.plan.forecast"],
+    "A benchmark": ["moe_plugin_recipes.bench.options", "moe_plugin_recipes.bench.report"],
+    "A tuning": ["moe_plugin_recipes.tune.report"],
+    "The token cache": ["moe_plugin_recipes.data.token_file"],
+}
 KEY_COLUMNS = ["Key", "Type", "Default", "Meaning"]
 NOTICE = "*`make docs` generates this page from the source.*"
 
@@ -133,9 +143,9 @@ def api() -> Iterator[str]:
     yield f"# Python API\n\n{NOTICE} [Concepts](../concepts.md#sizes) defines the letters in shapes."
     modules = {f"moe_plugin{suffix}": _find(f"moe_plugin{suffix}").exports for suffix in PUBLIC} | PARTLY_PUBLIC
     public = set()
-    for module, names in modules.items():
+    for module, exports in modules.items():
         yield f"## `{module}`"
-        for name in names:
+        for name in exports:
             item = _find(f"{module}.{name}")
             public.add(item.path)
             yield from _entry(name, item)
@@ -146,9 +156,26 @@ def api() -> Iterator[str]:
     yield "```text\n" + "\n".join(sorted(f"{item.name} = {item.value}" for item in aliases)) + "\n```"
 
 
-def routing_files() -> Iterator[str]:
-    yield f"# Routing files\n\n{NOTICE}"
-    yield from map(_paragraph, _find("moe_plugin.diagnostics.files").docstring.value.split("\n\n"))
+def outputs() -> Iterator[str]:
+    yield f"# Files and printed figures\n\n{NOTICE}"
+    for title, modules in OUTPUTS.items():
+        yield f"## {title}"
+        for module in modules:  # The first paragraph is for readers of the source.
+            yield from map(_paragraph, _find(module).docstring.value.split("\n\n")[1:])
+
+
+def metrics() -> Iterator[str]:
+    yield f"# Metrics\n\n{NOTICE} Each value is one layer's, in one logging interval."
+    described = {f"{name}_worst" for name in names.EXTREMES}
+    groups = re.findall(r"((?:^# .*\n)+)\w+ = \(\n((?:    .*\n)+)\)", Path(names.__file__).read_text(), re.MULTILINE)
+    for comment, body in groups:
+        meanings = dict(re.findall(r'"(\w+)",  # (.*)', body))
+        described |= meanings.keys()
+        yield comment.replace("# ", "").strip()
+        rows = [[f"`{name}`" + " †" * (name in names.EXTREMES), meaning] for name, meaning in meanings.items()]
+        yield _table(["Metric", "Definition"], rows)
+    yield "† also has a `NAME_worst` over all batches and ranks: the highest, or the lowest centred product."
+    _missing.extend(set(names.METRICS) - described)
 
 
 def _field_descriptions(cls: type) -> dict[str, str]:
@@ -215,7 +242,8 @@ def main(check: bool) -> None:
         "recipe-keys.md": recipe_keys,
         "commands.md": commands,
         "launcher-keys.md": launcher_keys,
-        "routing-files.md": routing_files,
+        "metrics.md": metrics,
+        "outputs.md": outputs,
     }
     texts = {ROOT / "docs/reference" / name: "\n\n".join(parts()) + "\n" for name, parts in pages.items()}
     if _missing:

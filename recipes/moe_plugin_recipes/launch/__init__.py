@@ -8,9 +8,13 @@ from typing import Any
 def add_launch(commands: Any) -> None:
     # Every word after `launch` is Megatron's to parse, --help included, so here nothing counts as an option.
     parser = commands.add_parser(
-        "launch", help="run a pretrain_gpt.py job with our layer", add_help=False, prefix_chars="\0"
+        "launch",
+        help="run a pretrain_gpt.py job with our layer",
+        usage="%(prog)s [SCRIPT.py] MEGATRON_FLAGS [--plugin KEY=VALUE ...] [--import MODULE]",
+        add_help=False,
+        prefix_chars="\0",
     )
-    parser.add_argument("flags", nargs=argparse.REMAINDER)
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the job's own, and ours after --plugin")
     parser.set_defaults(run=_launch)
 
 
