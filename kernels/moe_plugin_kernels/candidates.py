@@ -49,7 +49,7 @@ def candidates(product: str, shape: Shape, device: torch.device, triton: bool = 
     if triton and against_triton(device, getattr(torch, shape.dtype)) is None:
         from .triton_ops.tilings import suitable_tilings
 
-        names += suitable_tilings(OPERATIONS[product], shape, device)
+        names += suitable_tilings(OPERATIONS[product], shape.dtype, (shape.hidden, shape.width), device)
     return names
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..candidates import Shape
 from . import launch
 
 
@@ -83,8 +82,8 @@ HOPPER = {
 }
 
 
-def suitable_tilings(operation: str, shape: Shape, device: torch.device) -> list[str]:
-    if shape.dtype == "float32" or shape.hidden % 8 or shape.width % 8:
+def suitable_tilings(operation: str, dtype: str, widths: tuple[int, int], device: torch.device) -> list[str]:
+    if dtype == "float32" or any(width % 8 for width in widths):
         return ["triton"]
     return [name for name, tiling in TILINGS[operation].items() if tiling.tma == launch.hardware(device).hopper]
 
