@@ -15,6 +15,7 @@ EXPERTS, TOP_K, VOCABULARY = 8, 2, 96
 SMALL = {
     "vocab_size": VOCABULARY,
     "vocab_size_per_layer_input": VOCABULARY,
+    "unpadded_vocab_size": VOCABULARY,
     "hidden_size": 32,
     "hidden_size_per_layer_input": 8,
     "num_hidden_layers": 2,

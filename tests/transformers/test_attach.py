@@ -252,3 +252,22 @@ def test_a_model_that_shares_the_config_keeps_its_own_experts():
     logits = other(**batch()).logits
     attach(model)
     assert torch.equal(other(**batch()).logits, logits)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_our_experts_hold_at_most_half_as_much_for_backward(implementation):
+    def held(model):
+        block, storages = model.model.layers[0].mlp, {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            block(torch.randn(1, 256, 32, requires_grad=True))
+        weights = {weight.untyped_storage().data_ptr() for weight in block.parameters()}
+        return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+    plain, model = (tiny_model(num_experts_per_tok=4) for _ in range(2))
+    plain.set_experts_implementation(implementation)
+    assert held(attach(model)) <= held(plain) / 2
