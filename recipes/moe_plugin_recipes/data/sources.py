@@ -84,7 +84,7 @@ def fill_sources(entries: Sequence[Source], cache: Path, old_selection: bool = F
             if (real := file.resolve()) in seen:
                 if seen[real].key != source.key:
                     raise source.refusal(f"{file} is also in data.path, and would be trained on. Leave it out of one.")
-                raise source.refusal(f"{file} is included twice. Include it once; data.weights sets its share.")
+                raise source.refusal(f"{file} is included twice. Include it once.")
             seen[real] = source
         sources.append(source)
     return sources

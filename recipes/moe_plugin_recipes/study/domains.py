@@ -8,7 +8,8 @@ from pathlib import Path
 
 from moe_plugin import ConfigError
 from moe_plugin_recipes.data import DataConfig
-from moe_plugin_recipes.data.sources import find_sources
+from moe_plugin_recipes.data.sources import Source, find_sources
+from moe_plugin_recipes.data.text import read_pieces
 from moe_plugin_recipes.study.settings import Training
 
 MAX_BYTES = 2**24  # read from each domain
@@ -57,13 +58,27 @@ def _given(paths: tuple[str, ...]) -> dict[str, bytes]:
         for source in sources:
             if source.shards:
                 raise source.refusal("holds token ids, and the studies read bytes. Give text files.")
-        return {path: _read(source.texts) for path, source in zip(paths, sources, strict=True)}
+        return {path: _text_of(source) for path, source in zip(paths, sources, strict=True)}
     except ConfigError as error:
-        raise ConfigError(
-            str(error).replace("data.path", "domains").replace("; data.weights sets its share", "")
-        ) from None
+        if error.key != "data.path":
+            raise
+        raise type(error)(error.fix, "domains", error.value) from None
     except OSError as error:
         raise ConfigError(f"domains: cannot read {error.filename} ({error.strerror}). Check its permissions.") from None
+
+
+def _text_of(source: Source) -> bytes:
+    """Plain files are taken as they are. Records and compressed files give their text, with a line end after each."""
+    for file in source.texts:
+        source.refuse_pointer(file)
+    if all(source.layout(file) == (None, "text") for file in source.texts):
+        return _read(source.texts)
+    text = bytearray()
+    for piece in read_pieces(source, DataConfig.text_key, lambda _: None):
+        text += b"\n" if piece is None else piece.encode()
+        if len(text) >= MAX_BYTES:
+            break
+    return bytes(text[:MAX_BYTES])
 
 
 def _read(files: Iterable[Path]) -> bytes:
