@@ -46,9 +46,13 @@ def upcycle_model(
 
 
 def _require_whole_slices(width: int, experts: int, top_k: int, shared_width: int) -> None:
+    if top_k == 1:
+        raise ConfigError(
+            "--top-k 1 keeps the dense outputs only at a fixed weight of 1, which gives the router no gradient; use "
+            f"--experts {2 * experts} --top-k 2, which has the same expert parameters and work for each token."
+        )
     if not 2 <= top_k <= MAX_TOP_K:
-        reason = "a single expert at weight 1 gives the router no gradient" if top_k < 2 else "that is the limit"
-        raise ConfigError(f"--top-k {top_k} must be between 2 and {MAX_TOP_K}: {reason}.")
+        raise ConfigError(f"--top-k {top_k} must be between 2 and {MAX_TOP_K}.")
     if not 0 <= shared_width <= width - top_k:
         raise ConfigError(f"--shared-width {shared_width} must be between 0 and {width - top_k}, of the MLP's {width}.")
     if (routed := width - shared_width) % top_k:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import resources
 
 import huggingface_hub
 import pytest
@@ -83,3 +84,15 @@ def test_a_tokenizer_by_its_hub_name_brings_its_templates(source, tmp_path, monk
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
     out = round_trip(source, outward=("--tokenizer", "some/name"))
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATES
+
+
+def test_names_and_paths_never_reach_the_exported_code(source, tmp_path):
+    text = '''"""); print('${oc.env:HOME}')  #'''
+    for file, code in {"config.json": {"_name_or_path": text}, "tokenizer_config.json": {"auto_map": [text]}}.items():
+        (source / file).write_text(json.dumps(json.loads((source / file).read_text()) | code))
+    (source / "modeling_moe_plugin.py").write_text(text)
+    assert convert("import", source, imported := tmp_path / f"in {text}") == 0
+    assert convert("export", imported, out := tmp_path / f"out {text}", "--architecture", "moe_plugin") == 0
+    shipped = resources.files("moe_plugin_recipes.export") / "modeling_moe_plugin.py"
+    assert [file.read_bytes() for file in out.rglob("*.py")] == [shipped.read_bytes()]
+    assert not [file for file in out.iterdir() if b"print(" in file.read_bytes()]

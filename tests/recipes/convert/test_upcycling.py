@@ -42,7 +42,7 @@ def test_the_seed_alone_decides_the_routers(llama, tmp_path):
         ("--experts 8 --top-k 4 --shared-width 6", "--top-k 3 or --top-k 6 or --shared-width 4 or --shared-width 8."),
         ("--experts 10 --top-k 4", "use --experts 8 or --experts 12."),
         ("--experts 0 --top-k 4", "use --experts 4."),
-        ("--experts 8 --top-k 1", "gives the router no gradient"),
+        ("--experts 8 --top-k 1", "gives the router no gradient; use --experts 16 --top-k 2"),
         ("--experts 8 --top-k 2 --shared-width 48", "between 0 and 46"),
         ("--experts 8192 --top-k 2", "between 1 and 4096"),
     ],
