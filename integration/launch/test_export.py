@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 from integration.launch.jobs import MODEL, Callback, fresh_trainer, launch, read_settings
 from integration.ranks import run_ranks
+from integration.recipes.test_evaluation import evaluate, refusal
 from moe_plugin import ConfigError
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
 from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe
@@ -90,6 +92,25 @@ def test_the_checkpoints_own_record_wins_over_a_recipe_that_gives_only_shapes(jo
     assert_exports(root / "qwen3" / "iter_0000003", logits["qwen3"], tmp_path / "out", "--recipe", recipe)
     said = capsys.readouterr().err
     assert all(setting in said for setting in ("moe.top_k=3", "model.rope_base=300", "'routed': 1"))
+
+
+def evaluations(root, names):
+    np.save(file := root / "tokens.npy", torch.cat([TOKENS, TOKENS[:, :1]], 1).numpy())
+    data, size = f"data.validation_path={file}", "data.vocab_size=64"
+    batch = "train.global_batch=2 train.validation_batches=1 model.sequence_length=16 parallel.accelerator=cpu"
+    losses = [evaluate(f"{root / name} {data} {size} {batch}")["loss"] for name in names]
+    mistakes = (size, data, f"{data} {size} moe.top_k=1 moe.normalize=false")
+    return losses, [refusal(f"{root / 'qwen3'} {mistake}") for mistake in mistakes]
+
+
+def test_eval_gives_the_loss_of_the_model_that_megatron_trained(jobs):
+    root, logits = jobs
+    ((losses, refusals),) = run_ranks(1, evaluations, root, [*JOBS, "qwen3/iter_0000003"])
+    labels = TOKENS.roll(-1, 1).flatten()
+    expected = [torch.nn.functional.cross_entropy(logits[x].flatten(0, 1), labels).item() for x in (*JOBS, "qwen3")]
+    assert losses == pytest.approx(expected, rel=1e-5)
+    fixes = ("give data.validation_path", "give data.tokenizer", "moe.top_k=1 differs from the 3")
+    assert all(fix in error for fix, error in zip(fixes, refusals, strict=True)), refusals
 
 
 def recorded(folder):

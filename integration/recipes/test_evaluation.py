@@ -28,6 +28,12 @@ def evaluate(arguments):
     return json.loads(stdout.getvalue() or "null")
 
 
+def warnings_of(arguments):
+    with contextlib.redirect_stderr(io.StringIO()) as stderr:
+        evaluate(arguments)
+    return stderr.getvalue()
+
+
 def refusal(arguments):
     as_torchrun()
     with contextlib.redirect_stderr(io.StringIO()) as stderr:
@@ -48,6 +54,7 @@ def on_one_rank(root):
     shutil.copytree("moe/checkpoints/step-00000002", "moved")
     before = contents("moe")
     results = {
+        "warnings": [warnings_of(f"moved --recipe moe/recipe.yaml model.sequence_length={n}") for n in (16, 8)],
         "checkpoint": evaluate("moved --recipe moe/recipe.yaml"),
         "digits": evaluate("moe data.path=digits"),
         "run": evaluate("moe"),
@@ -82,6 +89,10 @@ def test_each_path_is_measured_alone(results):
     assert (letters["data"], digits["data"], results["digits"]["paths"]) == ("letters", "digits", [])
     assert (digits["loss"], digits["layers"]) == (results["digits"]["loss"], results["digits"]["layers"])
     assert letters["layers"] != digits["layers"]
+
+
+def test_a_held_out_part_that_is_not_the_runs_gets_a_warning(results):
+    assert ["text that it trained on" in said for said in results["warnings"]] == [False, True]
 
 
 def test_the_run_is_left_as_it_was_apart_from_the_results(results):

@@ -35,10 +35,13 @@ def shipped_recipes() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in _SHIPPED.iterdir())
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Without a `run_dir`, each distinct command gets a folder of its own under `runs/`, and so resumes itself."""
+def load_recipe(name: str, overrides: Sequence[str] = (), base: Recipe | None = None) -> Recipe:
+    """Without a `run_dir`, each distinct command gets a folder of its own under `runs/`, and so resumes itself.
+
+    With a `base`, the overrides apply to that, and no file is read.
+    """
     try:
-        tree = parse_recipe(name)
+        tree = typing.cast(DictConfig, OmegaConf.create(recipe_yaml(base))) if base else parse_recipe(name)
         if any(o.startswith("moe.preset=") and o != "moe.preset=null" for o in overrides):
             _forget_conventions(tree)
         overridden = {override: apply_override(tree, override) for override in overrides}

@@ -16,7 +16,7 @@ def add_eval(commands: Any) -> None:
         help="measure the loss and the routing of trained weights",
         description="Give the held-out loss and the routing of a run, a checkpoint or an import. Nothing is trained.",
     )
-    parser.add_argument("source", metavar="RUN", help="a run's folder, a checkpoint or an import")
+    parser.add_argument("source", metavar="RUN", help="a run or --save folder, a checkpoint, or an import")
     parser.add_argument(
         "overrides", metavar="key=value", nargs="*", default=[], help="such as data.validation_path=[web,code]"
     )

@@ -19,26 +19,29 @@ from moe_plugin.agreement import require_same
 from moe_plugin.atomic import write_text
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.lightning import MegatronStrategy
+from moe_plugin.lightning.checkpoint import is_ours, read_trainer_state
 from moe_plugin_recipes.convert.imported import is_import
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.data.corpus import ValidationSequences
+from moe_plugin_recipes.evaluation.job import open_job
 from moe_plugin_recipes.evaluation.results import FILE, Evaluation, Measurement
+from moe_plugin_recipes.export.sources import is_job
 from moe_plugin_recipes.loading import load_recipe
-from moe_plugin_recipes.recipe import Parallel, Recipe
+from moe_plugin_recipes.recipe import Parallel
 from moe_plugin_recipes.training.batches import CorpusBatches
 from moe_plugin_recipes.training.folder import RunFolder
 from moe_plugin_recipes.training.model import gpt_module
 from moe_plugin_recipes.training.pretrained import load_pretrained
 from moe_plugin_recipes.training.ranks import joined
-from moe_plugin_recipes.training.resume import Start, identity, start_from
+from moe_plugin_recipes.training.resume import STATE_KEY, Start, identity, start_from
 from moe_plugin_recipes.training.trainer import build_trainer, prepare_process
 
 _log = logging.getLogger(__name__)
 
-# The stored recipe fits the ranks that trained it.
-_ONE_RANK = (
+# The stored recipe fits the ranks that trained it, and names the weights that they started from.
+_ALONE = (
     *(f"parallel.{x.name}={json.dumps(x.default)}" for x in dataclasses.fields(Parallel) if x.name != "accelerator"),
-    *("moe.dispatcher=auto", "moe.capacity.max_tokens=null"),
+    *("moe.dispatcher=auto", "moe.capacity.max_tokens=null", "train.init_from=null", "train.resume_from=null"),
 )
 # What the stored recipe says of its own data does not hold for other data.
 _OTHER_DATA = {
@@ -49,8 +52,22 @@ _OTHER_DATA = {
 
 def evaluate(source: str, recipe_file: str | None, overrides: Sequence[str]) -> Evaluation | None:
     """Every rank calls this, and rank 0 gets the result."""
-    candidates, home = _locate(source, recipe_file)
-    recipe = _recipe(recipe_file or str(cast(Path, home) / "recipe.yaml"), overrides, candidates[0])
+    keys = {override.partition("=")[0] for override in overrides}
+    for key in sorted(keys & {"run_dir", "train.init_from", "train.resume_from"}):
+        raise ConfigError(f"{key} has no meaning here, since RUN names the weights; remove it.")
+    job = None
+    if is_job(folder := RunFolder(source).path):
+        if recipe_file:
+            raise ConfigError(f"{source!r} records its own architecture; remove --recipe.")
+        recipe, job = open_job(folder, overrides)
+        candidates, home = [job.folder], None
+    else:
+        candidates, home = _locate(source, recipe_file)
+        resets = [reset for key in sorted(keys & _OTHER_DATA.keys()) for reset in _OTHER_DATA[key]]
+        recipe = load_recipe(recipe_file or str(cast(Path, home) / "recipe.yaml"), [*_ALONE, *resets, *overrides])
+    if not recipe.train.validation_batches:
+        raise ConfigError("train.validation_batches=0 leaves nothing to evaluate; add train.validation_batches=8.")
+    recipe = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, init_from=str(candidates[0])))
     corpus = open_corpus(recipe.data, recipe.model.sequence_length, training=False)
     on_gpu = prepare_process(recipe.parallel)
     module = gpt_module(recipe, corpus.vocab_size, on_gpu)
@@ -70,14 +87,15 @@ def evaluate(source: str, recipe_file: str | None, overrides: Sequence[str]) -> 
     with joined(trainer):
         require_same(vars(recipe) | {"data": {"fingerprint": corpus.fingerprint}}, world_group())
         engine = module.config.transformer_impl == "transformer_engine"
-        start = counter.start = start_from(recipe, identity(recipe, corpus, engine), candidates, own=False)
+        now = identity(recipe, corpus, engine)
+        start = counter.start = Start(imported=job) if job else start_from(recipe, now, candidates, own=False)
         weights = start.weights or candidates[0]
         if trainer.is_global_zero:
             for path, fault in start.damaged.items():
                 _log.warning(f"Checkpoint {str(path)!r} is damaged: {fault}.")
             _log.info(f"Weights: {weights}\nData: {corpus.description}")
-            if not recipe.data.validation_paths and any(word.startswith("data.path=") for word in overrides):
-                _log.info("Only the held-out part of data.path is used. data.validation_path takes whole files.")
+            if not recipe.data.validation_paths:
+                _explain_held_out_part(weights, corpus.fingerprint, other_path="data.path" in keys)
         by_path = corpus.validation_by_path(samples)
         paths = tuple(measure(*path) for path in by_path.items()) if len(by_path) > 1 else ()
         overall = measure("all" if paths else next(iter(by_path)), corpus.validation(samples))
@@ -99,7 +117,9 @@ def _locate(source: str, recipe_file: str | None) -> tuple[list[Path], Path | No
     elif (folder.path / "config.json").is_file():
         raise ConfigError(f"{source!r} is a Hugging Face model; run moe-plugin convert import on it.")
     else:
-        raise ConfigError(f"{source!r} holds no checkpoint; give a run folder, one of its checkpoints, or an import.")
+        raise ConfigError(
+            f"{source!r} holds no checkpoint; give a run folder, a --save folder, a checkpoint of either, or an import."
+        )
     if (home / "recipe.yaml").is_file():
         return candidates, home
     if recipe_file is None:
@@ -107,15 +127,16 @@ def _locate(source: str, recipe_file: str | None) -> tuple[list[Path], Path | No
     return candidates, None
 
 
-def _recipe(file: str, overrides: Sequence[str], weights: Path) -> Recipe:
-    keys = {override.partition("=")[0] for override in overrides}
-    for key in sorted(keys & {"run_dir", "train.init_from", "train.resume_from"}):
-        raise ConfigError(f"{key} has no meaning here, since RUN names the weights; remove it.")
-    resets = [reset for key in sorted(keys & _OTHER_DATA.keys()) for reset in _OTHER_DATA[key]]
-    recipe = load_recipe(file, [*_ONE_RANK, "train.init_from=null", "train.resume_from=null", *resets, *overrides])
-    if not recipe.train.validation_batches:
-        raise ConfigError("train.validation_batches=0 leaves nothing to evaluate; add train.validation_batches=8.")
-    return dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, init_from=str(weights)))
+def _explain_held_out_part(weights: Path, fingerprint: str, other_path: bool) -> None:
+    """Which part of a path is held out depends on its tokens, the sequence length and the fraction."""
+    saved = read_trainer_state(weights).get(STATE_KEY) if is_ours(weights) else None
+    if other_path:
+        _log.info("Only the held-out part of data.path is used. data.validation_path takes whole files.")
+    elif saved and saved["order"]["data"] != fingerprint:
+        _log.warning(
+            "The files, the data keys or model.sequence_length differ from the run's, so this held-out part may be "
+            "text that it trained on. data.validation_path names text to evaluate on."
+        )
 
 
 def _save(evaluation: Evaluation, folder: Path) -> None:

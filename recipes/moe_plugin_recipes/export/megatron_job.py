@@ -62,7 +62,7 @@ def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recip
         if by_flags != recipe.moe.activation_text and (recipe.model.dense_layers or recipe.moe.shared_width):
             raise ConfigError(f"its routed experts have {recipe.moe.activation_text} and its other MLPs {by_flags}.")
     except ConfigError as error:
-        raise ConfigError(f"{str(folder)!r} cannot be exported: {error}") from None
+        raise ConfigError(f"{str(folder)!r} cannot be exported or evaluated: {error}") from None
     if args.spec and not getattr(conventions.recorded(metadata), "selection", None):
         _log.warning("The job had --spec %s. Only its flags and its weights are read, not that code.", args.spec)
     return recipe

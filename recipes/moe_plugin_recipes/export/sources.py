@@ -28,6 +28,13 @@ class Source:
     tokenizer: str | None
 
 
+def is_job(folder: Path) -> bool:
+    """Whether it is the `--save` folder of Megatron's trainer, or one of its checkpoints."""
+    if (folder / ".metadata").is_file():
+        return not is_ours(folder) and bool(Checkpoint(folder).common_state()["args"])
+    return newest_checkpoint(folder) is not None
+
+
 def open_source(folder: Path, recipe_file: str | None) -> Source:
     if is_import(folder):
         return _open_import(folder, recipe_file)
@@ -86,7 +93,7 @@ def _open_job(weights: Checkpoint, arguments: Arguments, metadata: dict, recipe_
     if any(name.startswith("mtp.") for name in weights.shapes):
         _log.warning("The multi-token prediction layers are left out. The model's own logits do not depend on them.")
     if arguments.moe_expert_capacity_factor is not None:
-        _log.warning("The export drops no routes, unlike the job with its --moe-expert-capacity-factor.")
+        _log.warning("No route is dropped here, unlike in the job with its --moe-expert-capacity-factor.")
     if recipe_file:
         given = load_recipe(recipe_file, _ALONE)
         recipe = _preferred(recipe, given)
