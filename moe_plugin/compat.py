@@ -84,7 +84,7 @@ def checkpoint_frames() -> tuple[list[Any], Any]:
         autograd._pop_saved_tensors_default_hooks()
     for hooks in reversed(stack):
         autograd._push_saved_tensors_default_hooks(*hooks)
-    running = []
+    running: list[Any] = []
     for pack, _ in stack:
         name = getattr(pack, "__qualname__", "")
         if name.startswith("_recomputation_hook"):
@@ -146,7 +146,7 @@ class FixedDtype(Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -54,16 +54,16 @@ class FusedRoute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any, grad_weights: Tensor | None, __: Any) -> tuple[Tensor | None, ...]:
-        ticket, logits, experts, weights, *rest = ctx.saved_tensors
+        ticket, logits, experts, weights, counts, sums, index = ctx.saved_tensors
         needs_logits, needs_anchor = ctx.needs_input_grad[:2]
         grad_weights = torch.zeros_like(weights) if grad_weights is None else grad_weights
         flags = ctx.documents, needs_logits, torch.compiler.is_compiling()
         with torch.no_grad():
             grad_logits, grad_anchor = _fused_backward(
-                ticket, grad_weights, logits, experts, weights, *rest, *flags, *ctx.options
+                ticket, grad_weights, logits, experts, weights, counts, sums, index, *flags, *ctx.options
             )
-        (grad_logits,) = refuse_second_derivative([grad_logits], [grad_weights, logits])
-        return grad_logits if needs_logits else None, grad_anchor if needs_anchor else None, None, None, None, None
+        (guarded,) = refuse_second_derivative([grad_logits], [grad_weights, logits])
+        return guarded if needs_logits else None, grad_anchor if needs_anchor else None, None, None, None, None
 
 
 class Balanced(torch.autograd.Function):
@@ -90,13 +90,15 @@ class Balanced(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
-        ticket, scores, z, *rest = ctx.saved_tensors
+        ticket, scores, z, experts, weights, for_selection, index = ctx.saved_tensors
         _, needs_scores, needs_z, needs_anchor = ctx.needs_input_grad[:4]
         with torch.no_grad():
             flags = ctx.documents, needs_scores, torch.compiler.is_compiling()
-            grad_scores, grad_z, grad_anchor = _balanced_backward(ticket, scores, z, *rest, *flags)
-        grad_scores, grad_z = refuse_second_derivative([grad_scores, grad_z], [grad_weights, scores])
-        gradients = grad_scores if needs_scores else None, grad_z if needs_z else None
+            grad_scores, grad_z, grad_anchor = _balanced_backward(
+                ticket, scores, z, experts, weights, for_selection, index, *flags
+            )
+        needed = [grad_scores if needs_scores else None, grad_z if needs_z else None]
+        gradients = refuse_second_derivative(needed, [grad_weights, scores])
         return grad_weights, *gradients, grad_anchor if needs_anchor else None, None, None, None, None, None
 
 
@@ -145,9 +147,9 @@ def _fused_backward(
         scores=functools.cache(lambda: scores_of(logits, score)),
         selection_scores=lambda: selection_scores(logits, score),
     )
-    gradients = _backward(ticket, microbatch, differentiable)
+    grad_scores, grad_z = _backward(ticket, microbatch, differentiable)
     options = score, normalize, scale, backend
-    return library.route_backward(logits, experts, grad_weights, *gradients, *options), ticket.clone()
+    return library.route_backward(logits, experts, grad_weights, grad_scores, grad_z, *options), ticket.clone()
 
 
 def _balanced_shapes(ticket: Tensor, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -78,8 +78,9 @@ def _recover(settings: Scopes, trainer: Trainer, batches: Batches, seed: int) ->
 @torch.no_grad()
 def collapse(trainer: Trainer, sequences: Tensor) -> None:
     """Turn the first K rows of each router towards its mean input, so that most tokens choose those experts."""
-    for index, moe in enumerate(trainer.model.moe):
-        mean = trainer.evaluate(sequences)[1][index].x.mean(0)
+    for index in range(trainer.settings.layers):  # A layer's input depends on the routers before it.
+        observed = trainer.evaluate(sequences)[1][index]
+        moe, mean = observed.layer, observed.x.mean(0)
         moe.router.weight[: moe.config.top_k] += _ADVANTAGE * mean / mean.square().sum()
 
 
