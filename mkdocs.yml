@@ -21,6 +21,8 @@ extra_css: [manual.css]
 nav:
   - Start: getting-started.md
   - Concepts: concepts.md
+  - Results: results.md
+  - Support: support.md
   - Guides:
       - Megatron: megatron.md
       - Lightning: lightning.md
@@ -49,5 +51,3 @@ nav:
       - Launcher keys: reference/launcher-keys.md
       - Metrics: reference/metrics.md
       - Files and printed figures: reference/outputs.md
-  - Results: results.md
-  - Support: support.md

@@ -36,6 +36,11 @@ PARTLY_PUBLIC = {
 }
 # `Step` also takes the balancers themselves, but only from this package's own adapters.
 INTERNAL_ARGUMENTS = {"moe_plugin.balancing.balancer.Balancer"}
+# Only this package calls these, so the reference does not promise them.
+INTERNAL_MEMBERS = {
+    *("ConfigError.within", "MoE.spread_experts", "Step.calls", "WindowLoader.advance", "WindowLoader.window"),
+    *("MegatronStrategy.require_finite", "MegatronStrategy.run_schedule", "LoanPlan.deal", "LoanPlan.of"),
+}
 OPAQUE = {"Corpus"}  # `open_corpus` is public for filling the cache, not for reading it.
 OUTPUTS = {
     "Routing files": ["moe_plugin.diagnostics.files"],
@@ -115,7 +120,7 @@ def _description(item: Any) -> Iterator[str]:
 
 def _names(entry: Any) -> list[str]:
     """One entry may describe several names. griffe takes those after the first for its type."""
-    return re.findall(r"\w+", f"{entry.name} {entry.annotation}") if entry.name.endswith(",") else [entry.name]
+    return re.findall(r"[*\w]+", f"{entry.name} {entry.annotation}" if entry.name.endswith(",") else entry.name)
 
 
 def _entry(name: str, item: Any) -> Iterator[str]:
@@ -132,6 +137,8 @@ def _entry(name: str, item: Any) -> Iterator[str]:
     yield from _description(item)
     for member in item.members.values() if item.is_class else ():
         if member.is_alias or member.name.startswith("_") or not member.docstring:
+            continue
+        if f"{name}.{member.name}" in INTERNAL_MEMBERS:
             continue
         if member.is_function and not any("override" in str(each.value) for each in member.decorators):
             yield from (_signature(f"{name}.{member.name}", member), *_description(member))
@@ -208,7 +215,10 @@ def _key_rows(cls: Any, path: str, nested: bool = True) -> Iterator[list[str]]:
 
 def recipe_keys() -> Iterator[str]:
     yield f"# Recipe keys\n\n{NOTICE} A key without a default has to be set, unless its meaning gives one."
-    meaning = "A published model's routing and merge, under the other `moe` keys. Those are the fields of `MoEConfig`."
+    meaning = (
+        "A published model's scores, groups, merge and bias. Other `moe` keys win over it, except that a preset on the "
+        "command line replaces the file's values for those."
+    )
     rows = [*_key_rows(Recipe, "")]
     rows.insert(1, ["`moe.preset`", "one of " + ", ".join(PRESETS), "`null`", meaning])
     sections: dict[str, list[list[str]]] = {}

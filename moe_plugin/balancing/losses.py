@@ -25,7 +25,7 @@ def relative_load(counts: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def balance_loss(scores: Tensor, experts: Tensor) -> Tensor:
-    """The load-balancing loss N·Σᵢ fᵢ·Pᵢ of one batch, without a coefficient. It is 1 when the load is even.
+    """The load-balancing loss N·Σᵢ fᵢ·pᵢ of one batch, without a coefficient. It is 1 when the load is even.
 
     Args:
         scores: `[T,N]`, each row summing to one.

@@ -25,7 +25,8 @@ Where layers differ, N and P are the largest, and the rest is zero. Counts are s
 
 `samples.bin` has records of one dispatch (a microbatch of each source of one expert group), for some layers in each
 interval: `step` int64 (the interval's), `layer` int64 (an index), `requested` and `kept` `[P,N]` int32 by source and
-expert. The layer's capacity settings turn the one into the other. `alarms.jsonl` has one `Finding` a line.
+expert. The layer's capacity settings turn the one into the other. `alarms.jsonl` has one `Finding` a line,
+and `thresholds.json` the alarm's settings.
 
 Files only grow, and whatever lies beyond the last entry of `steps` is ignored, so a live or killed run reads whole.
 A resumed run cuts them back to its checkpoint. Arrays are mapped, not loaded: slice the large ones before use.

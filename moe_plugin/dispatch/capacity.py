@@ -40,12 +40,12 @@ class Budget:
 
 
 class CapacityPolicy(Protocol):
-    """Built as `policy(budget)`."""
+    """Built as `policy(budget)`. Its `rows` is R, the most routes that it keeps for one destination rank."""
 
-    rows: int  # the most routes that it keeps for one destination rank
+    rows: int
 
     def keep(self, requested: Tensor) -> Tensor:
-        """At most `requested`, and a function of it alone."""
+        """The kept counts `[sources,N]`: at most `requested`, and a function of it alone."""
 
 
 class RankCapacity:

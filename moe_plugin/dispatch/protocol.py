@@ -100,7 +100,8 @@ class Work:
 class Transfer(Protocol):
     """One forward's exchange. The shared expert runs between `Dispatcher.start` and `wait`."""
 
-    def wait(self) -> Work: ...
+    def wait(self) -> Work:
+        """The rows that have arrived for this rank's experts."""
 
     def combine(self, y: Tensor) -> Tensor:
         """The experts' weighted sums `[S,H]` → each token's sum `[T,H]`."""
