@@ -13,7 +13,7 @@ from moe_plugin.balancing.losses import relative_load
 from moe_plugin.balancing.report import LayerReport
 from moe_plugin.balancing.scopes import narrowest_equal
 from moe_plugin.errors import ConfigError
-from moe_plugin.groups import Group, summed
+from moe_plugin.groups import Group, group_size, summed, world_group
 from moe_plugin.notices import log_once, warn_once
 
 Model = nn.Module | Sequence[nn.Module]
@@ -31,16 +31,20 @@ def modules_by_layer(model: Model, kind: type[nn.Module]) -> dict[str, Any]:
     return found
 
 
-def note_no_routers(model: Model) -> None:
-    """A dense baseline or a pipeline stage may have no router of ours. A transformers MoE model needs `attach`."""
+def refuse_no_routers(model: Model) -> None:
+    """The model has no router of ours. That is an error, unless it may be one stage of a pipeline."""
     modules = list((model if isinstance(model, nn.Module) else nn.ModuleList(model)).modules())
     if any(hasattr(module, "experts") and _comes_from("transformers", module) for module in modules):
         raise ConfigError(
             "This transformers model's routers are not attached, so there is nothing to balance or record; call "
             "moe_plugin.transformers.attach on it first."
         )
-    if not any(_comes_from("megatron", module) for module in modules):
-        warn_once("The model holds no moe_plugin MoE layer, so there is nothing to balance or record.")
+    if any(_comes_from("megatron", module) for module in modules):
+        return
+    problem = "The model holds no moe_plugin MoE layer, so there is nothing to balance or record"
+    if group_size(world_group()) == 1:
+        raise ConfigError(f"{problem}; add one, or give a dense baseline Step({{}}).")
+    warn_once(f"{problem} on this rank.")
 
 
 def _comes_from(package: str, module: nn.Module) -> bool:
@@ -64,7 +68,7 @@ class Step:
             dict(model) if isinstance(model, Mapping) else modules_by_layer(model, Balancer)
         )
         if not self.balancers and not isinstance(model, Mapping):
-            note_no_routers(model)
+            refuse_no_routers(model)
         self._microbatches: int | None = None
 
     def configure(self, *, balance: Mapping[str, Any] | None = None, bias: Mapping[str, Any] | None = None) -> None:

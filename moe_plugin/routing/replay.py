@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin.balancing.balancer import Balancer
-from moe_plugin.balancing.step import Model, modules_by_layer, note_no_routers
+from moe_plugin.balancing.step import Model, modules_by_layer, refuse_no_routers
 from moe_plugin.errors import ConfigError
 from moe_plugin.routing.recording import Recording, Replay
 from moe_plugin.routing.router import routers_in
@@ -51,7 +51,7 @@ def _routers(model: Model) -> dict[str, Any]:
     ours = routers_in(model)
     found = {name: ours.get(name, balancer) for name, balancer in modules_by_layer(model, Balancer).items()}
     if not (routers := {name: router for name, router in found.items() if hasattr(router, "recording")}):
-        note_no_routers(model)
+        refuse_no_routers(model)
     return routers
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin import Step, notices, registry
+from moe_plugin import Step, notices, record_routes, registry
 from moe_plugin.balancing.calls import Call
 from moe_plugin.balancing.step import summarize
 from moe_plugin.diagnostics import Monitor
@@ -333,9 +333,10 @@ def test_a_checkpoint_that_calls_its_layer_differently_is_refused():
         y.backward()
 
 
-def test_a_step_of_a_dense_model_says_that_it_does_nothing(told):
-    Step(nn.Linear(1, 1))
-    assert "no moe_plugin MoE layer" in told.text
+@pytest.mark.parametrize("use", [Step, lambda model: record_routes(model).__enter__()])
+def test_a_model_without_a_router_is_refused(use):
+    with pytest.raises(ValueError, match="no moe_plugin MoE layer"):
+        use(nn.Linear(1, 1))
 
 
 def test_a_subclass_may_store_the_config_that_it_was_given():
