@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -79,6 +80,15 @@ def test_the_export_has_the_trained_logits(twin):
 def test_training_lowers_the_loss_that_eval_gives(twin):
     ((before, after),) = run_ranks(1, evaluations, twin[0])
     assert after < before - 0.5
+
+
+def test_a_run_that_moved_with_its_import_exports_with_its_tokenizer(twin, tmp_path):
+    root, _, _ = twin
+    run = shutil.copytree(root / "run", shutil.copytree(root / "moe", tmp_path / "moved") / "run")
+    stored = (run / "recipe.yaml").read_text().replace(str(root / "run"), str(root / "moe" / "run"))
+    (run / "recipe.yaml").write_text(stored.replace(str(root / "moe"), str(tmp_path / "former")))
+    assert convert("export", run, tmp_path / "out") == 0
+    assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (root / "out" / "tokenizer.json").read_bytes()
 
 
 def test_the_copies_part(twin):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,14 @@ def open_import(folder: Path, recipe: Recipe) -> Shards:
     expected = ((w.name, w.shape) for block in blocks(recipe, recipe.model.vocab_size or 0) for w in block)
     require_shapes(weights, expected, "the recipe", SELECTION_BIAS)
     return weights
+
+
+def with_moved_tokenizer(recipe: Recipe, run: Path) -> Recipe:
+    """A run's recipe has absolute paths. If the run lies in its import and both were moved, so was the tokenizer."""
+    former, present = Path(recipe.run_dir).parent / TOKENIZER, run.resolve().parent / TOKENIZER
+    if Path(recipe.data.tokenizer) != former or former.exists() or not is_import(present.parent):
+        return recipe
+    return replace(recipe, data=replace(recipe.data, tokenizer=str(present)))
 
 
 def require_settings(settings: Mapping[str, Any], saved: Mapping[str, Any], folder: Path) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moe_plugin import ConfigError
 from moe_plugin_recipes.convert.imported import require_settings
@@ -15,7 +16,7 @@ from moe_plugin_recipes.recipe import Recipe
 def open_job(folder: Path, overrides: Sequence[str]) -> tuple[Recipe, Tensors]:
     source = open_source(folder, None)
     weights, job = source.weights, source.recipe
-    precision = next(name for name, dtype in DTYPES.items() if dtype == main_dtype(weights))
+    precision: Any = next(name for name, dtype in DTYPES.items() if dtype == main_dtype(weights))
     job = replace(
         job,
         # The rows that pad the vocabulary took part in the job's softmax.
@@ -25,7 +26,8 @@ def open_job(folder: Path, overrides: Sequence[str]) -> tuple[Recipe, Tensors]:
         train=replace(job.train, precision=precision, micro_batch=1),
     )
     recipe = load_recipe(str(folder), overrides, base=job)
-    require_settings(*(x.weight_settings | x.position_settings for x in (recipe, job)), weights.folder)
+    given, recorded = (each.weight_settings | each.position_settings for each in (recipe, job))
+    require_settings(given, recorded, weights.folder)
     if not recipe.data.validation_paths:  # Megatron splits data in its own way, so ours would hold out trained text.
         raise ConfigError(f"{str(folder)!r} is a job of Megatron's trainer; give data.validation_path to evaluate it.")
     keys = {override.partition("=")[0] for override in overrides}

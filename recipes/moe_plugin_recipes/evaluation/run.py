@@ -20,7 +20,7 @@ from moe_plugin.atomic import write_text
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.lightning import MegatronStrategy
 from moe_plugin.lightning.checkpoint import is_ours, read_trainer_state
-from moe_plugin_recipes.convert.imported import is_import
+from moe_plugin_recipes.convert.imported import is_import, with_moved_tokenizer
 from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.data.corpus import ValidationSequences
 from moe_plugin_recipes.evaluation.job import open_job
@@ -65,6 +65,7 @@ def evaluate(source: str, recipe_file: str | None, overrides: Sequence[str]) -> 
         candidates, home = _locate(source, recipe_file)
         resets = [reset for key in sorted(keys & _OTHER_DATA.keys()) for reset in _OTHER_DATA[key]]
         recipe = load_recipe(recipe_file or str(cast(Path, home) / "recipe.yaml"), [*_ALONE, *resets, *overrides])
+        recipe = with_moved_tokenizer(recipe, home or folder)
     if not recipe.train.validation_batches:
         raise ConfigError("train.validation_batches=0 leaves nothing to evaluate; add train.validation_batches=8.")
     recipe = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, init_from=str(candidates[0])))
@@ -78,6 +79,11 @@ def evaluate(source: str, recipe_file: str | None, overrides: Sequence[str]) -> 
     def measure(name: str, sequences: ValidationSequences) -> Measurement:
         if sequences.available < samples and trainer.is_global_zero:
             _log.warning(f"{name} holds out only {sequences.available:,} sequences, which repeat to fill {samples:,}.")
+        elif sequences.available > samples and trainer.is_global_zero:
+            _log.info(
+                f"{name}: a sample of {samples:,} of {sequences.available:,} sequences. train.validation_batches "
+                "sets its size."
+            )
         batches = CorpusBatches(corpus, recipe.train, 0, held_out=sequences)
         (logged,) = trainer.validate(module, datamodule=batches, verbose=False)
         if not math.isfinite(loss := logged["val_loss"]):
@@ -131,7 +137,7 @@ def _explain_held_out_part(weights: Path, fingerprint: str, other_path: bool) ->
     """Which part of a path is held out depends on its tokens, the sequence length and the fraction."""
     saved = read_trainer_state(weights).get(STATE_KEY) if is_ours(weights) else None
     if other_path:
-        _log.info("Only the held-out part of data.path is used. data.validation_path takes whole files.")
+        _log.info("Only the held-out part of data.path is used. data.validation_path draws on whole files.")
     elif saved and saved["order"]["data"] != fingerprint:
         _log.warning(
             "The files, the data keys or model.sequence_length differ from the run's, so this held-out part may be "

@@ -54,7 +54,10 @@ def export_model(
         write_json(draft / "config.json", config)
     _log.info("Exported %s as a %s to %s", weights.folder, chosen.model_class, target)
     if chosen is OWN_CLASS:
-        _log.warning("The model's class is in %s.py, so from_pretrained needs trust_remote_code=True.", OWN_MODULE)
+        _log.warning(
+            "The model's class is in %s.py, so from_pretrained needs trust_remote_code=True, for the tokenizer too.",
+            OWN_MODULE,
+        )
     if chosen.name == "qwen2" and tokenizer and not _has_qwens_tokenizer(target):
         _log.warning(
             "AutoTokenizer would use Qwen's rules for this architecture; load PreTrainedTokenizerFast instead."

@@ -7,7 +7,14 @@ from pathlib import Path
 from moe_plugin import ConfigError
 from moe_plugin.lightning.checkpoint import is_ours, read_trainer_state, require_intact
 from moe_plugin_recipes.convert.checkpoint import Checkpoint
-from moe_plugin_recipes.convert.imported import TOKENIZER, imported_settings, is_import, open_import, require_settings
+from moe_plugin_recipes.convert.imported import (
+    TOKENIZER,
+    imported_settings,
+    is_import,
+    open_import,
+    require_settings,
+    with_moved_tokenizer,
+)
 from moe_plugin_recipes.convert.weights import EMBEDDING, SELECTION_BIAS, Tensors, blocks, require_shapes
 from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe, job_tokenizer, newest_checkpoint, with_record
 from moe_plugin_recipes.loading import load_recipe
@@ -56,7 +63,8 @@ def open_source(folder: Path, recipe_file: str | None) -> Source:
     if arguments := common.get("args"):
         source = _open_job(weights, Arguments(**arguments), metadata, recipe_file)
     elif recipe_file or run.recipe.is_file():
-        source = _open_run(weights, load_recipe(recipe_file or str(run.recipe), _ALONE), metadata)
+        recipe = with_moved_tokenizer(load_recipe(recipe_file or str(run.recipe), _ALONE), run.path)
+        source = _open_run(weights, recipe, metadata)
     else:
         raise ConfigError(f"{str(folder)!r} is not in a run folder; give its run's recipe.yaml with --recipe.")
     rows = max(weights.shapes.get(EMBEDDING, (0,))[0], source.recipe.model.vocab_size or 0)
