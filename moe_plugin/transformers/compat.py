@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 
 def with_experts_implementation(config: Any, name: str) -> Any:
@@ -26,6 +27,13 @@ def holding_only(experts: Any, count: int) -> Any:
     """A view of `experts` for which `grouped_mm_experts_forward` skips the routes to an expert numbered `count`."""
     view = object.__new__(type(experts))  # Not `copy.copy`: FSDP's subclass runs `__init__` in its `__new__`.
     vars(view).update(vars(experts), num_experts=count, _is_expert_parallel=True)
+    return view
+
+
+def in_own_class(model: Any) -> Any:
+    """A view of a sharded `model`. transformers takes FSDP's subclass for custom code, and skips its key rules."""
+    view: Any = object.__new__(next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule)))
+    vars(view).update(vars(model))
     return view
 
 

@@ -61,7 +61,8 @@ def save_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str], **op
             whole[id(tensor)] = values.cpu() if writes else None
     with failing_together(Exception):
         if writes:
-            model.save_pretrained(folder, state_dict={key: whole[id(t)] for key, t in state.items()}, **options)
+            gathered = {key: whole[id(tensor)] for key, tensor in state.items()}
+            compat.in_own_class(model).save_pretrained(folder, state_dict=gathered, **options)
 
 
 def _require_plain(model: nn.Module, name: str) -> None:
@@ -101,7 +102,7 @@ def _allocate(model: PreTrainedModel) -> None:
 
 def _read(model: PreTrainedModel, stored: dict[str, Any], state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Each of the model's keys with this rank's part of it. transformers' own rules map the stored keys to them."""
-    rules = get_model_conversion_mapping(model)
+    rules = get_model_conversion_mapping(compat.in_own_class(model))
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
