@@ -52,7 +52,7 @@ class RouterBalancer(AttachedBalancer):
         depth: the index of the router's decoder layer, and the number of those, if they are known.
     """
 
-    router: Any
+    attached_to: Any
     _bias_place: Any  # as `Block.bias`
 
     def __init__(
@@ -67,20 +67,20 @@ class RouterBalancer(AttachedBalancer):
         self.configure()
 
     def install(self) -> None:
-        self.router.add_module("balancer", self)
-        self._inner = compat.replace_method(self.router, "forward", self)
+        self.attached_to.add_module("balancer", self)
+        self._inner = compat.replace_method(self.attached_to, "forward", self)
         if self._bias_place:
             compat.replace_apply(self._bias_place[0], self._apply_around_bias)
 
     def remove(self) -> None:
-        compat.replace_method(self.router, "forward", self._inner)
+        compat.replace_method(self.attached_to, "forward", self._inner)
         if self._bias_place:
             compat.replace_apply(self._bias_place[0], None)
-        del self.router.balancer
+        del self.attached_to.balancer
 
     @property
     def weight(self) -> Tensor:
-        return matrix_of(self.router, self.options.num_experts)
+        return matrix_of(self.attached_to, self.options.num_experts)
 
     @property
     def stored_bias(self) -> Tensor | None:
@@ -113,7 +113,7 @@ class RouterBalancer(AttachedBalancer):
         options = dataclasses.replace(self.options, **changes)
         if options.bias.moves and self.stored_bias is None:
             raise ConfigError(
-                f"needs a selection bias, and a {type(self.router).__name__} has none that its checkpoints would "
+                f"needs a selection bias, and a {type(self.attached_to).__name__} has none that its checkpoints would "
                 "keep; use a balance loss.",
                 "bias.rate",
             )
@@ -152,7 +152,7 @@ class RouterBalancer(AttachedBalancer):
         may_repeat = bool(checkpoints.regions) or checkpoints.recomputing
         selection = Selection(size, top_k, forced, tokens.padding if call.experts is None else None)
         with selection if self.rule.uses_topk and (may_repeat or forced is not None) else contextlib.nullcontext():
-            inner = self._inner or type(self.router).forward.__get__(self.router)
+            inner = self._inner or type(self.attached_to).forward.__get__(self.attached_to)
             logits, weights, experts, *rest = inner(x, *args, **kwargs)
         if may_repeat and self.rule.uses_topk:
             call.experts = experts
@@ -178,7 +178,9 @@ class RouterBalancer(AttachedBalancer):
         if call.experts is not None or not isinstance(self.recording, Replay) or self.rule.by_token_id:
             return call.experts
         if not self.rule.uses_topk:
-            raise ConfigError(f"A {type(self.router).__name__} does not select by topk, so it cannot replay routes.")
+            raise ConfigError(
+                f"A {type(self.attached_to).__name__} does not select by topk, so it cannot replay routes."
+            )
         if recomputing:
             raise ConfigError("A router cannot tell which replayed forward it repeats; checkpoint whole layers.")
         shape = tokens.shape[0] * tokens.shape[1], self.options.top_k
