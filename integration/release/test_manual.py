@@ -143,6 +143,9 @@ def test_commands_run(page, folder):
                 # These take minutes, or need a newer Megatron, so only their flags are checked here.
                 assert _parser().parse_known_args(arguments)[1] == []
                 continue
+            if arguments[0] == "plan":  # It sizes another job, so it must not run as a rank of this one.
+                subprocess.run([sys.executable, "-m", "moe_plugin_recipes", *arguments], cwd=folder, check=True)
+                continue
             ranks = re.search(r"parallel\.devices=(\d+)", line)
             arguments = shrunk(arguments) if arguments[0] == "train" else arguments
             run_ranks(int(ranks[1]) if ranks else 1, run_command, arguments, folder)
