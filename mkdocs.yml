@@ -19,7 +19,7 @@ markdown_extensions:
       permalink: true
 extra_css: [manual.css]
 nav:
-  - Start: getting-started.md
+  - Start: index.md
   - Concepts: concepts.md
   - Results: results.md
   - Support: support.md

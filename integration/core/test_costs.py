@@ -114,7 +114,7 @@ def peak_bytes(function):
 
 
 def check_memory(dispatcher):
-    """The bounds are those of docs/dispatch.md, in its letters."""
+    """The bounds are those of docs/dispatch.md, in its letters, with F for its I."""
     T, H, F = (64, 64, 16) if device().type == "cpu" else (4096, 1024, 512)
     P, K, E, b = dist.get_world_size(), 2, 2, dtype().itemsize
     shape = {"hidden_size": H, "expert_width": F, "num_experts": P * E, "top_k": K}
