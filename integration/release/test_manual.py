@@ -65,6 +65,7 @@ def make_files(folder):
     for name in ("corpus.txt", "books/licence.txt"):
         shutil.copy(ROOT / "LICENSE", name)
     save(tiny_model("llama"), Path("models/dense"))
+    save(tiny_model("qwen3_moe"), Path("models/moe"))
     for name in ("my", "gentler"):
         train_here(["train", "my.yaml", *SMALL.split(), f"run_dir=runs/{name}", "train.checkpoint_every=2"])
 
