@@ -3,6 +3,7 @@
 import functools
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from integration.cases import case_name, run_cases
 from integration.core.parity import CAPACITIES, LEND, TOKENS, TOLERANCE, check_step, device, shard
 from integration.core.test_send_once import on_nodes
 from moe_plugin import Step
-from moe_plugin.dispatch.lending import slots
+from moe_plugin.dispatch.lending import loan, slots
 from tests.compare import assert_close
 from tests.core.reference import BIAS, RECOMPUTE, make_layer, randn, watch_admission
 
@@ -121,6 +122,29 @@ def main_grad_is_whole_when_the_hook_runs(dispatcher):
     assert_all_close(*found, 1e-5)
 
 
+def a_captured_backward_fills_the_slots_again():
+    """Replaying another layer's CUDA graph overwrites the slots, and the host does not learn of it."""
+    layer, dropless = collapsed("rowwise"), collapsed("rowwise", {})
+
+    def run(x):
+        with mock.patch.object(loan, "_is_captured", lambda _: True):
+            y = layer(x)
+        for spare in slots._slots.values():
+            for stack in spare.weights:
+                stack.fill_(torch.nan)
+        return y
+
+    assert_all_close(results(run, layer), results(dropless, dropless))
+
+
+def weights_that_move_before_backward_are_refused(dispatcher):
+    layer = collapsed(dispatcher)
+    loss = layer(tokens()).sum()
+    layer.experts.w2.data = layer.experts.w2.data.clone()
+    with pytest.raises(RuntimeError, match="moved to other memory"):
+        loss.backward()
+
+
 def repeats_to_the_bit(dispatcher):
     first, second = (results(layer, layer) for layer in (collapsed(dispatcher), collapsed(dispatcher)))
     assert all(map(torch.equal, first, second))
@@ -188,7 +212,7 @@ def on_both(function, *choices):
     return [(function, dispatcher, *rest) for dispatcher in BOTH for rest in itertools.product(*choices)]
 
 
-# For each batch of cases, its number of ranks. `integration/hosts` lends on four ranks across nodes.
+# For each batch of cases, its number of ranks. By default, test_send_once.py and `integration/hosts` lend on four.
 BATCHES = {
     "usual": (
         2,
@@ -202,9 +226,10 @@ BATCHES = {
             *on_both(a_second_derivative_is_refused),
             *on_both(validation_may_keep_every_route),
             (no_overflow_moves_no_weights,),
+            (a_captured_backward_fills_the_slots_again,),
+            *on_both(weights_that_move_before_backward_are_refused),
         ],
     ),
-    "collapsed on four": (4, on_both(equals_the_oracle, ["collapsed"])),
     "further": (
         2,
         [
@@ -222,7 +247,7 @@ BATCHES = {
     "further on four": (
         4,
         [
-            *on_both(equals_the_oracle, ["uniform", "skewed", "idle experts", "no tokens"]),
+            *on_both(equals_the_oracle, LOADS[:5]),
             *on_both(repeats_to_the_bit),
             *on_both(in_flight_under_recompute, ["reentrant"]),
             *((across_nodes, layout) for layout in ("two nodes", "uneven")),

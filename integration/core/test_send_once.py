@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from integration.cases import case_name, run_cases
-from integration.core.parity import CAPACITIES, DISPATCHERS, TOKENS, check_step, shard
+from integration.core.parity import CAPACITIES, DISPATCHERS, LEND, TOKENS, check_step, shard
 from moe_plugin.dispatch import placement
 from moe_plugin.routing.router import RequestedRoutes
 from tests.compare import assert_close
@@ -50,6 +50,10 @@ def equals_the_oracle(layout):
     with on_nodes(layout):
         for scenario, capacity in loads:
             check_step(scenario, dispatcher="alltoall", capacity=CAPACITIES[capacity], **WIDE)
+
+
+def several_ranks_borrow_one_expert():
+    check_step("collapsed", dispatcher="rowwise", capacity=LEND)
 
 
 def crosses_once(layout):
@@ -125,6 +129,7 @@ def second_derivative(dispatcher):
 
 
 CASES = [
+    (several_ranks_borrow_one_expert,),
     *((equals_the_oracle, layout) for layout in ("two nodes", "interleaved", "uneven")),
     *((crosses_once, layout) for layout in LAYOUTS if layout != "one node"),
     *((receives_each_token_once, dispatcher) for dispatcher in ("alltoall", "rowwise")),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class LendingTransfer:
         layout = Layout((w1.count, w1.height, w1.width), (w2.count, w2.height, w2.width), x.dtype)
         by_peers = isinstance(dispatcher, RowwiseDispatcher)
         slots = SpareSlots.of(group, x.device, layout, by_peers)
-        self._loan = Loan((PeerCarrier if by_peers else MessageCarrier)(slots, kept.loans, backend), (w1, w2))
+        self._loan = Loan((PeerCarrier if by_peers else MessageCarrier)(slots, kept.loans, backend), weights)
         self._side, self._local = SideStream(x.device), w1.count
         # Messages need the plan on the host. On a GPU they are left to `wait`, to share the dispatcher's host wait.
         self._held_back = self._side.active and not by_peers
@@ -69,17 +70,30 @@ class LendingTransfer:
 class Loan:
     """Other layers and microbatches use the slots between a forward and its backward, which then fills them again."""
 
-    def __init__(self, carrier: Carrier, own: Sequence[Matrices]) -> None:
-        self.carrier, self.slots, self._own = carrier, carrier.slots, own
+    def __init__(self, carrier: Carrier, own: Pieces) -> None:
+        self.carrier, self.slots = carrier, carrier.slots
+        # An alias follows a storage that FSDP frees and allocates again, but not an assignment to `data`.
+        self._own, self._aliases = own, [[piece.detach() for piece in pieces] for pieces in own]
         self._side: SideStream | None = None
         self.key = object()  # Slots that held the loan itself would keep its layer's weights alive.
         self.depends_on: list[Tensor] = []  # in a backward under create_graph: what the gradients are functions of
 
     def request(self, side: SideStream) -> None:
+        self._check_unmoved()
         if self.slots.holder is not self.key and not self.carrier.idle:
             side.run(self.slots.finish)
-            side.run(self.carrier.lend, self._own)
+            # `Matrices` remembers addresses, which may have changed since the last request.
+            side.run(self.carrier.lend, [Matrices(aliases) for aliases in self._aliases])
             self.slots.holder, self._side = self.key, side
+
+    def _check_unmoved(self) -> None:
+        """Backward reads the aliases. If their memory now serves another layer, its gradients would be wrong."""
+        pairs = zip(chain(*self._own), chain(*self._aliases), strict=True)
+        if any(piece.data_ptr() != alias.data_ptr() for piece, alias in pairs):
+            raise RuntimeError(
+                "The experts' weights were moved to other memory between a forward and its backward, which lending "
+                "cannot follow; turn off what moves them, such as fsdp_double_buffer, or set capacity.overflow=drop."
+            )
 
     def receive(self) -> None:
         self.request(SideStream(self.slots.weights[0].device))
@@ -104,7 +118,13 @@ class Loan:
         for stack, gradient in zip((spare_w1, spare_w2), self.slots.gradients, strict=True):
             vars(stack)["main_grad"] = gradient
         y = experts([*own[: len(w1)], spare_w1], [*own[len(w1) :], spare_w2], [*main_grad, True])
+        if _is_captured(y):  # Other graphs may use the slots between the replays of this one and of its backward.
+            self.slots.holder = None
         return _Refill.apply(self, y)[0]
+
+
+def _is_captured(y: Tensor) -> bool:
+    return y.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class _Refill(torch.autograd.Function):
