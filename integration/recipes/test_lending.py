@@ -24,23 +24,28 @@ DROP = (
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lending")
+    train(2, command(folder / "dropless", COMMON), command(folder / "lend", LEND))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def more_runs(runs):
     train(
         2,
-        command(folder / "dropless", COMMON),
-        command(folder / "lend", LEND),
-        command(folder / "drop", DROP),
-        command(folder / "drop in training", f"{DROP} moe.capacity.drop_in_validation=false"),
-        command(folder / "resumed", f"{LEND} train.resume_from={folder}/dropless/checkpoints/step-00000002"),
+        command(runs / "drop", DROP),
+        command(runs / "drop in training", f"{DROP} moe.capacity.drop_in_validation=false"),
+        command(runs / "resumed", f"{LEND} train.resume_from={runs}/dropless/checkpoints/step-00000002"),
     )
-    return folder
+    return runs
 
 
 def test_training_follows_the_dropless_curve(runs):
     assert_same_curve(metrics(runs / "lend"), metrics(runs / "dropless"))
 
 
-def test_lending_can_be_turned_on_at_a_resume(runs):
-    assert_same_curve(metrics(runs / "resumed")[-2:], metrics(runs / "dropless")[2:])
+@pytest.mark.slow
+def test_lending_can_be_turned_on_at_a_resume(more_runs):
+    assert_same_curve(metrics(more_runs / "resumed")[-2:], metrics(more_runs / "dropless")[2:])
 
 
 def test_the_monitor_logs_what_was_lent(runs):
@@ -53,13 +58,16 @@ def test_the_monitor_logs_what_was_lent(runs):
     assert (record["executed_rank_imbalance"] == 1).all() and (record["buffer_use_worst"] == 1).all()
 
 
-def test_the_drop_alarm_recommends_lending(runs):
-    advice = [finding.advice for finding in read_routing(runs / "drop").alarms if finding.kind == "sustained_drops"]
+@pytest.mark.slow
+def test_the_drop_alarm_recommends_lending(more_runs):
+    alarms = read_routing(more_runs / "drop").alarms
+    advice = [finding.advice for finding in alarms if finding.kind == "sustained_drops"]
     assert advice and all("capacity.overflow=lend" in text for text in advice)
 
 
-def test_validation_drops_routes_unless_it_is_told_not_to(runs):
-    dropping, keeping = metrics(runs / "drop"), metrics(runs / "drop in training")
+@pytest.mark.slow
+def test_validation_drops_routes_unless_it_is_told_not_to(more_runs):
+    dropping, keeping = metrics(more_runs / "drop"), metrics(more_runs / "drop in training")
     assert [row["loss"] for row in dropping] == [row["loss"] for row in keeping]
     assert dropping[-1]["val_loss"] != keeping[-1]["val_loss"]
 
