@@ -49,6 +49,7 @@ class Admission(nn.Module):
         self.fair, self.drops_in_validation = capacity.order == "fair", capacity.drop_in_validation
         self.policy: CapacityPolicy | None = None  # None if no route is ever dropped
         self.lends_above: int | None = None  # the budget, if overflow is lent
+        self._never_overflows = ranks == 1 and capacity.policy == "rank" and capacity.factor >= 1
         if capacity.policy == "dropless":
             if capacity != Capacity(max_tokens=capacity.max_tokens):
                 warn_once("Apart from max_tokens, the capacity options have no effect under capacity.policy=dropless.")
@@ -65,8 +66,6 @@ class Admission(nn.Module):
                 self.lends_above = budget.rows()
             if capacity.overflow == "lend" and (self.fair or not self.drops_in_validation):
                 warn_once("capacity.order and capacity.drop_in_validation have no effect under capacity.overflow=lend.")
-            if ranks == 1 and capacity.policy == "rank" and capacity.factor >= 1:
-                warn_once("With one expert rank, capacity.policy=rank never drops or lends at a factor of 1 or more.")
 
     @property
     def active_policy(self) -> CapacityPolicy | None:
@@ -78,6 +77,8 @@ class Admission(nn.Module):
         return self.lends_above if self.active_policy is None else self.active_policy.rows
 
     def forward(self, routes: RequestedRoutes, backend: Backend = "torch") -> KeptRoutes:
+        if self._never_overflows:  # Not when the layer is built, since `shard` spreads its experts after that.
+            warn_once("With one expert rank, capacity.policy=rank never drops or lends at a factor of 1 or more.")
         experts = routes.experts
         if experts.numel() * group_size(self.group) > MAX_ROUTES:
             raise ConfigError(f"{len(experts)} tokens a rank make over {MAX_ROUTES} routes; use smaller microbatches.")

@@ -57,3 +57,9 @@ def test_a_choice_or_an_idle_setting_is_logged_once(options, line, caplog):
             Step(layer).begin()
             layer(randn(9, 12))
     assert caplog.text.count(line) == 1
+
+
+def test_a_layer_that_may_yet_be_sharded_is_not_told_that_it_never_lends(caplog):
+    log_once.cache_clear()
+    make_layer(capacity={"policy": "rank", "overflow": "lend", "max_tokens": 9})
+    assert "never drops" not in caplog.text
