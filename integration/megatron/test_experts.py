@@ -1,5 +1,7 @@
 """Our kernels run on Megatron's own parameters, against Megatron's own computation on the same ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,12 +13,13 @@ from integration.lightning.small import Cases
 from integration.megatron.models import EXPERTS, HIDDEN, WIDTH, megatron_config, moe_layer, seed, start
 from moe_plugin import ConfigError
 from moe_plugin.megatron import config_from_megatron
+from moe_plugin_kernels.matrices import Matrices
 from tests.compare import assert_close
 
 two = Cases(2)
 
 
-def layers(edit=lambda config: None, **layout):
+def layers(edit=lambda config: None, experts="torch", **layout):
     """Stock's layer and ours, each from the same seed."""
     start(**layout)
     built = []
@@ -24,7 +27,7 @@ def layers(edit=lambda config: None, **layout):
         seed(0)
         config = megatron_config(moe_shared_expert_intermediate_size=None, moe_router_load_balancing_type="none")
         edit(config)
-        options = config_from_megatron(config, dispatcher="megatron", experts="torch") if ours else None
+        options = config_from_megatron(config, dispatcher="megatron", experts=experts) if ours else None
         built.append(moe_layer(config, options))
     return built
 
@@ -77,6 +80,34 @@ def gradients_reach_main_grad_without_a_stack_of_the_weights():
     assert sizes.largest < EXPERTS * HIDDEN * WIDTH
     assert all(parameter.grad_added_to_main_grad for parameter in ours.experts.parameters())
     assert_close(main_grads(ours), main_grads(stock))
+
+
+def without_stacking():
+    return mock.patch.object(Matrices, "stack", lambda matrices: matrices.view().detach())  # A copy has no view.
+
+
+@two
+def grouped_mm_reads_the_weights_in_place_with_either_optimizer():
+    for distributed in (False, True):
+        stock, ours = layers(experts="grouped_mm")
+        backward(wrapped(stock, use_distributed_optimizer=distributed))
+        ddp = wrapped(ours, use_distributed_optimizer=distributed)
+        with torch.inference_mode():
+            ddp(torch.ones(6, 1, HIDDEN))
+        with without_stacking():
+            backward(ddp)
+        assert_close(main_grads(ours), main_grads(stock))
+        for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+            assert torch.equal(mine, theirs) and not mine.is_inference()
+
+
+@two
+def grouped_mm_says_when_it_has_to_copy_the_weights():
+    ours = layers(experts="grouped_mm")[1]
+    ours.experts.local_experts[1].linear_fc1.weight.requires_grad_(False)  # It then stays outside DDP's buffer.
+    with mock.patch("moe_plugin.megatron.modules.experts.warn_once") as warn:
+        backward(wrapped(ours, use_distributed_optimizer=True))
+    assert "grouped_mm copies them" in warn.call_args.args[0]
 
 
 @two

@@ -17,6 +17,7 @@ from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
+from moe_plugin.backend import choose_kernels, shape_of
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
 from moe_plugin.errors import ConfigError
@@ -26,6 +27,7 @@ from moe_plugin.megatron.compat.versions import graphed_modules, option
 from moe_plugin.notices import warn_once
 from moe_plugin_kernels import SlotOrder
 from moe_plugin_kernels.main_grad import mark_accumulated
+from moe_plugin_kernels.matrices import Matrices
 from moe_plugin_kernels.tracing import Handle
 
 # The name of local expert `index`'s matrix `number` (1 or 2) in a state dict.
@@ -46,7 +48,7 @@ class PluginExperts(nn.Module):
         )
         super().__init__(count, config, **stock)
         self.options, self.handle = options, Handle(self)
-        self._built = self._linears()
+        self._built, self._layout_checked = self._linears(), False
         self._delayed: list[Callable[[], object]] = []
         self._after_delayed: list[Callable[[], None]] = []
         # Transformer Engine's mark, by which DDP waits for `backward_dw`. A replayed graph would not get that far.
@@ -89,6 +91,8 @@ class PluginExperts(nn.Module):
         trained = [matrix for matrix in w1 + w2 if matrix.requires_grad]
         # Megatron's FSDP allocates `main_grad` late, and collects ordinary gradients itself.
         main_grad = all([hasattr(w, "main_grad") and not hasattr(w, "__fsdp_param__") for w in trained])  # noqa: C419
+        if not (self._layout_checked or torch.compiler.is_compiling()):
+            self._prepare_for_grouped_mm(w1, w2, main_grad)
         delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
         work = work_of(rows, layout, weights)
         b1, b2 = (self._parameters_of(f"linear_fc{n}", "bias") if self.config.add_bias_linear else None for n in (1, 2))
@@ -96,6 +100,24 @@ class PluginExperts(nn.Module):
             self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay, b1=b1, b2=b2
         )
         return y, None
+
+    def _prepare_for_grouped_mm(self, w1: list[Tensor], w2: list[Tensor], main_grad: bool) -> None:
+        """`grouped_mm` reads matrices in place only if they lie evenly spaced in one storage."""
+        self._layout_checked = True
+        if len(w1) == 1 or self.options.capacity.overflow == "lend":  # Lending joins them with the borrowed ones.
+            return
+        shape = shape_of(self.options, len(w1), w2[0].shape[1], w1[0].dtype, "separate", main_grad)
+        if "grouped_mm" not in choose_kernels(self.options, shape, w1[0].device)[0].values():
+            return
+        # Without the distributed optimizer, DDP leaves the parameters' memory alone. FSDP does not.
+        if main_grad and all(hasattr(w, "main_grad") and w.untyped_storage().nbytes() == w.nbytes for w in w1 + w2):
+            _move_into_one_storage(w1)
+            _move_into_one_storage(w2)
+        if any(Matrices(w).view() is None and Matrices(w[::-1]).view() is None for w in (w1, w2)):
+            warn_once(
+                "The experts' weights are not evenly spaced in memory, so grouped_mm copies them for each product. "
+                "Set experts=triton, which reads them in place, or experts=megatron."
+            )
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], None]) -> None:
         """DDP gives us one for each parameter whose gradient it expects from `backward_dw`, and not from autograd."""
@@ -137,6 +159,14 @@ class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
     def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
         module = getattr(self, linear)
         return [getattr(module, f"{kind}{index}") for index in range(self.num_local_experts)]
+
+
+@torch.inference_mode(False)  # An evaluation may come first, and the optimizer must still change them.
+def _move_into_one_storage(matrices: list[Tensor]) -> None:
+    """The last expert goes first, as in DDP's buffer of their gradients."""
+    stack = torch.stack([matrix.detach() for matrix in reversed(matrices)])
+    for matrix, place in zip(reversed(matrices), stack, strict=True):
+        matrix.data = place
 
 
 def class_of(builder: Any) -> Any:
