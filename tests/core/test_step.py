@@ -170,7 +170,7 @@ def test_the_summary_of_two_model_chunks():
 
 
 def test_a_step_of_a_dense_model_reports_nothing():
-    step = Step(nn.Linear(1, 1))
+    step = Step({})
     step.begin(2)
     assert summarize(step.end().values()) == {}
 
