@@ -82,7 +82,9 @@ def row_backend(config: MoEConfig, x: Tensor) -> Backend:
 def require_lending_kernels(ranks: int, experts: int, x: Tensor) -> None:
     """Compare lending's Triton kernels with their twins, once for each layout."""
     if finding := _checks_kernels(x.device) and _lending_finding(ranks, experts, x.dtype, x.device):
-        raise ConfigError(f"capacity.overflow=lend cannot run, since {finding}; set triton=false.")
+        raise ConfigError(
+            f"cannot run, since {finding}; set <section>triton=false.", "capacity.overflow", "lend", quoted=False
+        )
 
 
 def choose_experts(config: MoEConfig, x: Tensor) -> tuple[str, str]:
@@ -127,12 +129,15 @@ def _choose(request: _Request, shape: Shape, device: torch.device) -> tuple[dict
     for product, name in named.items():
         if name not in LIBRARY and name not in triton_candidates(product):
             known = *LIBRARY, *triton_candidates(product)
-            raise ConfigError(f"kernels.{product}={name!r} is unknown. {nearest(name, known)}")
+            raise ConfigError(f"is unknown. {nearest(name, known)}", f"kernels.{product}", name)
     for product, name in (defaults | named).items():
         if obstacle := _obstacle(name, shape, device):
             key = f"kernels.{product}" if product in named else "experts"
             raise ConfigError(
-                f"{key}={named.get(product, request.experts)} cannot run, since {obstacle}; set {key}=auto."
+                f"cannot run, since {obstacle}; set <section>{key}=auto.",
+                key,
+                named.get(product, request.experts),
+                quoted=False,
             )
     return defaults | named, "the options name the kernels" if len(named) == len(PRODUCTS) else reason
 
@@ -194,12 +199,14 @@ def _once(function: Callable[..., Any]) -> Callable[..., Any]:
 def _row_backend(by_name: bool, device: torch.device, dtype: torch.dtype, hidden: int, experts: int, top_k: int) -> str:
     if obstacle := (_against_triton_by_name if by_name else against_triton)(device, dtype):
         if by_name:
-            raise ConfigError(f"experts=triton cannot run, since {obstacle}; set experts=auto.")
+            raise ConfigError(
+                f"cannot run, since {obstacle}; set <section>experts=auto.", "experts", "triton", quoted=False
+            )
         return "torch"
     case = hidden, experts, Rule(top_k, normalize=top_k > 1, mass=True, z=True), dtype
     finding = _checks_kernels(device) and _shared_finding(f"rows {case}", twins.check_rows(*case, device))
     if finding and by_name:
-        raise ConfigError(f"experts=triton cannot run, since {finding}; set experts=auto.")
+        raise ConfigError(f"cannot run, since {finding}; set <section>experts=auto.", "experts", "triton", quoted=False)
     if finding:
         logger.warning(f"Routing and moving rows take torch in place of Triton, since {finding}.")
     return "torch" if finding else "triton"

@@ -12,23 +12,27 @@ class ConfigError(ValueError):
         fix: the rest of the message, which says what is wrong and what to change.
     """
 
-    def __init__(self, fix: str, key: str | None = None, value: object = ...) -> None:
-        super().__init__(fix, *(() if key is None else (key, value)))
-        self.fix, self.key, self.value = fix, key, value
-
-    def __str__(self) -> str:
-        return self.fix if self.key is None else f"{self.setting} {self.fix}"
+    def __init__(self, fix: str, key: str | None = None, value: object = ..., *, quoted: bool = True) -> None:
+        """In `fix`, "<section>" stands before the name of a sibling option, for `within` to fill in."""
+        self._template, self._quoted = fix, quoted
+        self.fix, self.key, self.value = fix.replace("<section>", ""), key, value
+        super().__init__(self.fix if key is None else f"{self.setting} {self.fix}")
 
     @property
     def setting(self) -> str:
         """`key=value`, as the message begins."""
-        return str(self.key) if self.value is ... else f"{self.key}={self.value!r}"
+        shown = repr(self.value) if self._quoted else self.value
+        return str(self.key) if self.value is ... else f"{self.key}={shown}"
+
+    @property
+    def names_sibling(self) -> bool:
+        """Whether the fix names an option that `within` would put into its section."""
+        return "<section>" in self._template
 
     def within(self, section: str) -> "ConfigError":
         """The same error for options that lie in a `section`, such as "moe.", of a larger set."""
-        if self.key is None:
-            return ConfigError(section + self.fix)
-        return ConfigError(self.fix, section + self.key, self.value)
+        fix = self._template.replace("<section>", f"<section>{section}")
+        return ConfigError(fix, self.key and section + self.key, self.value, quoted=self._quoted)
 
 
 class StorageError(OSError):

@@ -49,7 +49,9 @@ class MoE(nn.Module):
     def __init__(self, config: MoEConfig, *, expert_group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
         for key, names in (("dispatcher", ("megatron",)), ("experts", ("megatron", "transformer_engine"))):
-            config.require(key, getattr(config, key) not in names, f"exists only in a Megatron model; set {key}=auto.")
+            config.require(
+                key, getattr(config, key) not in names, f"exists only in a Megatron model; set <section>{key}=auto."
+            )
         self.expert_group, self.scales = expert_group, config.scales
         self.router = Router(config)
         self.transport = Transport(config, expert_group)

@@ -220,8 +220,11 @@ class Balancer(SelectionBias):
             return None  # The graph will serve steps with and without a prepass.
         if not self._had_prepass and self._calls and self._microbatches != 1:
             raise ConfigError(
-                "balance.scope=exact_global needs a routing prepass over the step's microbatches, and this loop "
-                "ran none; use Step.prepass or moe_plugin.megatron.with_prepass, or choose online_global."
+                "needs a routing prepass over the step's microbatches, and this loop "
+                "ran none; use Step.prepass or moe_plugin.megatron.with_prepass, or choose online_global.",
+                "balance.scope",
+                "exact_global",
+                quoted=False,
             )
         return self._had_prepass
 

@@ -73,8 +73,9 @@ def _differentiate(function: BalanceLossFunction, load: Tensor, score_sums: Tens
         losses = function(load, scores)
         if losses.shape != load.shape[:-1] or not losses.requires_grad:
             raise ConfigError(
-                f"balance.loss gave shape {tuple(losses.shape)} for scores of shape {tuple(scores.shape)}; it must "
-                "reduce the last axis only, and be differentiable in the scores."
+                f"gave shape {tuple(losses.shape)} for scores of shape {tuple(scores.shape)}; it must "
+                "reduce the last axis only, and be differentiable in the scores.",
+                "balance.loss",
             )
         (gradient,) = torch.autograd.grad(losses.sum(), scores)
     return losses.detach().where(tokens[..., 0] != 0, 0), gradient.where(tokens != 0, 0)

@@ -94,7 +94,8 @@ def build(cls: type[T], values: Mapping[Any, Any], path: str = "") -> T:
     try:
         return cls(**fields)
     except ConfigError as error:
-        raise error.within(path) from None
+        # An error without a key begins with the name of the field.
+        raise (error.within(path) if error.key else ConfigError(path + error.fix)) from None
 
 
 def _keys(cls: Any, path: str) -> list[str]:

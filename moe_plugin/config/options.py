@@ -123,7 +123,7 @@ class Capacity(Options):
         self.require("factor", self.factor > 0, "must be above 0.")
         self.require_range("max_tokens", 1, MAX_ROUTES)
         if self.overflow == "lend":
-            self.require("overflow", self.policy == "rank", "needs one budget for each rank; set capacity.policy=rank.")
+            self.require("overflow", self.policy == "rank", "needs one budget for each rank; set <section>policy=rank.")
             self.require("factor", self.factor >= 1, "leaves no room to lend all the overflow; set it to 1 or more.")
 
 
@@ -274,12 +274,19 @@ class MoEConfig(Options):
 
     def _check_kernels(self) -> None:
         object.__setattr__(self, "experts", registry.experts.canonical("experts", self.experts))
-        self.require("experts", self.triton or self.experts != "triton", "contradicts triton=false; set experts=auto.")
+        self.require(
+            "experts", self.triton or self.experts != "triton", "contradicts triton=false; set <section>experts=auto."
+        )
         for product, name in self.kernels.named.items():
             if self.experts in ("megatron", "transformer_engine") or self.registered_experts:
-                raise ConfigError(f"kernels.{product}={name} has no effect on experts={self.experts}; set it to auto.")
+                raise ConfigError(
+                    f"has no effect on experts={self.experts}; set it to auto.",
+                    f"kernels.{product}",
+                    name,
+                    quoted=False,
+                )
             if name.startswith("triton") and not self.triton:
-                raise ConfigError(f"kernels.{product}={name} contradicts triton=false; set it to auto.")
+                raise ConfigError("contradicts triton=false; set it to auto.", f"kernels.{product}", name, quoted=False)
 
     def _check_selection(self) -> None:
         object.__setattr__(self, "score", registry.score_functions.canonical("score", self.score))
@@ -289,7 +296,7 @@ class MoEConfig(Options):
         self.require(
             "top_k",
             self.top_k > 1 or not self.normalize,
-            "with normalised weights gives the router no task gradient; set normalize=false for unnormalised weights.",
+            "with normalised weights gives the router no task gradient; set <section>normalize=false.",
         )
         self.require_range("num_groups", 1)
         self.require(

@@ -55,8 +55,11 @@ class Admission(nn.Module):
                 warn_once("Apart from max_tokens, the capacity options have no effect under capacity.policy=dropless.")
         elif max_tokens is None:
             raise ConfigError(
-                f"capacity.policy={capacity.policy} needs one budget on all ranks; set capacity.max_tokens to the most "
-                "tokens that a rank passes in one forward."
+                "needs one budget on all ranks; set <section>capacity.max_tokens to the most "
+                "tokens that a rank passes in one forward.",
+                "capacity.policy",
+                capacity.policy,
+                quoted=False,
             )
         else:
             budget = Budget(capacity.factor, config.top_k * max_tokens, ranks, config.num_experts // ranks, self.fair)

@@ -36,16 +36,25 @@ def check_dispatcher(name: str, group: Group) -> None:
         return
     if name == "local":
         raise ConfigError(
-            f"dispatcher=local needs all experts on one rank, not on {group.size()}; set dispatcher=auto."
+            f"needs all experts on one rank, not on {group.size()}; set <section>dispatcher=auto.",
+            "dispatcher",
+            "local",
+            quoted=False,
         )
     if name == "rowwise" and (nodes := len(set(locate(group).nodes))) > 1:
         raise ConfigError(
-            f"dispatcher=rowwise needs the expert group on one node, and it spans {nodes}; set dispatcher=alltoall."
+            f"needs the expert group on one node, and it spans {nodes}; set <section>dispatcher=alltoall.",
+            "dispatcher",
+            "rowwise",
+            quoted=False,
         )
     if name == "rowwise" and locate(group).cut_off:
         raise ConfigError(
-            "dispatcher=rowwise needs GPUs that can all address each other's memory, and some in the expert group "
-            "cannot; set dispatcher=auto."
+            "needs GPUs that can all address each other's memory, and some in the expert group "
+            "cannot; set <section>dispatcher=auto.",
+            "dispatcher",
+            "rowwise",
+            quoted=False,
         )
 
 

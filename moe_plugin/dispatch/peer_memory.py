@@ -81,7 +81,12 @@ def _mapped(group: dist.ProcessGroup, size: int) -> _Allocation:
             path = None
         paths: list[Any] = gathered_objects(path, group)
         if None in paths:
-            raise ConfigError(f"dispatcher=rowwise needs {size} bytes a rank in /dev/shm; enlarge it, or use alltoall.")
+            raise ConfigError(
+                f"needs {size} bytes a rank in /dev/shm; enlarge it, or use alltoall.",
+                "dispatcher",
+                "rowwise",
+                quoted=False,
+            )
         buffers = tuple(torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths)
         dist.barrier(group)  # The mappings outlive the files.
     return buffers, functools.partial(dist.barrier, group)

@@ -34,7 +34,10 @@ class Transport(nn.Module):
         super().__init__()
         if config.num_experts % group_size(expert_group):
             raise ConfigError(
-                f"num_experts={config.num_experts} must be a multiple of the {group_size(expert_group)} expert ranks."
+                f"must be a multiple of the {group_size(expert_group)} expert ranks.",
+                "num_experts",
+                config.num_experts,
+                quoted=False,
             )
         check_dispatcher(config.dispatcher, expert_group)
         self.options, self.expert_group, self.width_group = config, expert_group, width_group

@@ -179,7 +179,9 @@ def _fitted(shards: dict[str, Any], stored: dict[str, Any], folder: Path) -> dic
     wanted = {key: shape for shapes in gathered_objects(mine, world_group()) for key, shape in shapes.items()}
     for key in sorted(stored.keys() - wanted.keys()):
         if key.endswith(_BIAS):
-            raise ConfigError(f"{str(folder)!r} has a selection bias that this model would lose; set bias.frozen=true.")
+            raise ConfigError(
+                f"{str(folder)!r} has a selection bias that this model would lose; set <section>bias.frozen=true."
+            )
         if not key.startswith(("optimizer.", "chained_")):
             raise ConfigError(f"{str(folder)!r} has {key}, and this model does not; use the saved model's shape.")
     for key, (shape, flexible) in sorted(wanted.items()):

@@ -118,8 +118,11 @@ class LoopDriver:
         hook = getattr(module, "routing_prepass", None)
         if hook is None or not isinstance(loader, WindowLoader):
             raise ConfigError(
-                "balance.scope=exact_global with accumulation needs the window ahead; wrap the training loader in "
-                "WindowLoader and give the module a routing_prepass(batch) that runs its forward, or use online_global."
+                "with accumulation needs the window ahead; wrap the training loader in WindowLoader "
+                "and give the module a routing_prepass(batch) that runs its forward, or use online_global.",
+                "balance.scope",
+                "exact_global",
+                quoted=False,
             )
         if trainer.world_size > 1 and isinstance(loader.sampler, RandomSampler | SequentialSampler):
             raise ConfigError(

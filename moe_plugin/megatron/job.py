@@ -52,8 +52,11 @@ class Job:
         by_table = options.experts == "auto" or self.adoption.keeps_engine
         if by_table and (first := first_answer("experts", options.experts)) != options.experts:
             raise ConfigError(
-                f"experts=auto takes {options.experts} on this rank and {first} on another, since their tables of "
-                "tuned kernels differ; give every node the same table, or set experts by name."
+                f"takes {options.experts} on this rank and {first} on another, since their tables of "
+                "tuned kernels differ; give every node the same table, or set experts by name.",
+                "experts",
+                "auto",
+                quoted=False,
             )
         return install_adopted(spec, options, self.adoption.router)
 
@@ -128,8 +131,10 @@ def needs_prepass(options: MoEConfig | None, args: Any, config: TransformerConfi
     }
     if names := [name for name, applies in obstacles.items() if applies]:
         raise ConfigError(
-            f"balance.scope=exact_global runs each forward twice, which cannot be done with {names[0]}; "
-            "turn that off, or choose online_global."
+            f"runs each forward twice, which cannot be done with {names[0]}; turn that off, or choose online_global.",
+            "balance.scope",
+            "exact_global",
+            quoted=False,
         )
     return True
 

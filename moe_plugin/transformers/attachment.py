@@ -109,8 +109,10 @@ def _options_for(block: Block, rule: RouterRule, given: Mapping[str, Any]) -> tu
         MoEConfig, {**block.shape, **described, **(activation or {}), **given, **({"experts": "auto"} if kept else {})}
     )
     ours = config.experts in ("auto", "triton", "grouped_mm", "torch")
-    config.require("experts", ours, "cannot run on this model's parameters; set experts=auto.")
-    config.require("dispatcher", config.dispatcher != "megatron", "exists only in Megatron; set dispatcher=auto.")
+    config.require("experts", ours, "cannot run on this model's parameters; set <section>experts=auto.")
+    config.require(
+        "dispatcher", config.dispatcher != "megatron", "exists only in Megatron; set <section>dispatcher=auto."
+    )
     if obstacle and (config.experts != "auto" or config.kernels.named):
         raise ConfigError(f"Our kernels cannot compute {name}, since {obstacle}; leave out experts and kernels.")
     if (obstacle or kept) and config.capacity.overflow == "lend":

@@ -99,8 +99,11 @@ class BalancingCallback(TrainerCallback):
         """Calls the model, and not `compute_loss`, in which subclasses keep running totals."""
         if not all(isinstance(batch, Mapping) and batch.keys() & _MODEL_INPUTS for batch in self._window):
             raise ConfigError(
-                "balance.scope=exact_global with accumulation runs each batch through the model ahead of the step, "
-                "and these batches have no input_ids; use online_global."
+                "with accumulation runs each batch through the model ahead of the step, "
+                "and these batches have no input_ids; use online_global.",
+                "balance.scope",
+                "exact_global",
+                quoted=False,
             )
         model: Any = self.trainer.model_wrapped
         model.train()

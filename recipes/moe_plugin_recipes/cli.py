@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -93,13 +92,14 @@ def _train(arguments: argparse.Namespace) -> None:
     train(recipe, corpus, with_fixed_kernels)
 
 
-def _line(error: BaseException) -> str:
+def _line(error: ConfigError) -> str:
     # Megatron raises an error anew at each level of the model, with that level's name appended.
     while isinstance(error.__context__, ConfigError) and not error.__suppress_context__:
         error = error.__context__
     # The layer names its options as `MoEConfig` does, and a recipe has them under `moe`.
-    options = "|".join(field.name for field in dataclasses.fields(MoEConfig))
-    return re.sub(rf"(^|\bset )({options})(?=[=.])", r"\1moe.\2", " ".join(str(error).splitlines()))
+    options = {field.name for field in dataclasses.fields(MoEConfig)}
+    of_layer = error.key.partition(".")[0] in options if error.key else error.names_sibling
+    return " ".join(str(error.within("moe.") if of_layer else error).splitlines())
 
 
 def _configure_output() -> None:

@@ -34,8 +34,11 @@ class LendingTransfer:
         w1, w2 = (Matrices([piece.detach() for piece in pieces]) for pieces in weights)
         if any(type(piece) is not Tensor or not piece.untyped_storage().nbytes() for piece in (*w1.pieces, *w2.pieces)):
             raise ConfigError(
-                "capacity.overflow=lend reads the experts' weights before their forward, and they are sharded or "
-                "quantised then; let FSDP wrap the whole MoE layer, or set capacity.overflow=drop."
+                "reads the experts' weights before their forward, and they are sharded or "
+                "quantised then; let FSDP wrap the whole MoE layer, or set <section>capacity.overflow=drop.",
+                "capacity.overflow",
+                "lend",
+                quoted=False,
             )
         layout = Layout((w1.count, w1.height, w1.width), (w2.count, w2.height, w2.width), x.dtype)
         by_peers = isinstance(dispatcher, RowwiseDispatcher)

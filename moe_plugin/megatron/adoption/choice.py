@@ -99,7 +99,10 @@ def adopt(
 
     if max_tokens and (options.capacity.max_tokens or max_tokens) < max_tokens:
         raise ConfigError(
-            f"capacity.max_tokens={options.capacity.max_tokens} is below a rank's {max_tokens} tokens; leave it out."
+            f"is below a rank's {max_tokens} tokens; leave it out.",
+            "capacity.max_tokens",
+            options.capacity.max_tokens,
+            quoted=False,
         )
     against = {
         "dispatcher": support.against_dispatchers(config),

@@ -89,14 +89,19 @@ def resolve(
     warn_of_unloadable_optimizer()
     if options.capacity.overflow == "lend" and (obstacles := against_dispatchers(config) + against_experts(config)):
         raise ConfigError(
-            f"capacity.overflow=lend needs our dispatcher and experts, which cannot honour Megatron's {obstacles[0]}; "
-            "turn that off, or set capacity.overflow=drop."
+            f"needs our dispatcher and experts, which cannot honour Megatron's {obstacles[0]}; "
+            "turn that off, or set <section>capacity.overflow=drop.",
+            "capacity.overflow",
+            "lend",
+            quoted=False,
         )
     dispatcher = give_way("dispatcher", options.dispatcher, against_dispatchers(config))
     if dispatcher == "megatron" and options.capacity.policy != "dropless" and (obstacles := against_capacity(config)):
         raise ConfigError(
-            f"capacity.policy={options.capacity.policy} cannot honour Megatron's {obstacles[0]}; turn that off, or "
-            "set capacity.policy=dropless."
+            f"cannot honour Megatron's {obstacles[0]}; turn that off, or set <section>capacity.policy=dropless.",
+            "capacity.policy",
+            options.capacity.policy,
+            quoted=False,
         )
     experts = give_way("experts", options.experts, against_experts(config))
     engine = torch.cuda.is_available() and has_engine_experts(config) if engine is None else engine
@@ -159,7 +164,10 @@ def give_way(key: str, chosen: str, obstacles: list[str]) -> str:
         return chosen
     if chosen != "auto":
         raise ConfigError(
-            f"{key}={chosen} cannot honour Megatron's {obstacles[0]}; change that, or set {key}=megatron."
+            f"cannot honour Megatron's {obstacles[0]}; change that, or set <section>{key}=megatron.",
+            key,
+            chosen,
+            quoted=False,
         )
     warn_once(f"{key}=auto takes megatron: ours cannot honour {', '.join(obstacles)}.")
     return "megatron"

@@ -81,7 +81,7 @@ class PluginExperts(nn.Module):
             if linear is not built:
                 raise ConfigError(
                     f"Our experts read their weights directly, and would skip the {type(linear).__name__} that has "
-                    "replaced one of their linear modules, such as an adapter; set experts=megatron."
+                    "replaced one of their linear modules, such as an adapter; set <section>experts=megatron."
                 )
         finish_parameter_gather(self)
         return self.w1, self.w2

@@ -130,7 +130,10 @@ def _experts(options: MoEConfig, submodules: MoESubmodules) -> Any:
         return with_our_kernels(submodules.experts, options)
     if importlib.util.find_spec("transformer_engine") is None:
         raise ConfigError(
-            "experts=transformer_engine needs that package; install the transformer-engine extra, or set experts=auto."
+            "needs that package; install the transformer-engine extra, or set <section>experts=auto.",
+            "experts",
+            "transformer_engine",
+            quoted=False,
         )
     spec = get_moe_module_spec(use_te=True, num_experts=options.num_experts, moe_grouped_gemm=True)
     return (spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords["submodules"]).experts

@@ -126,8 +126,9 @@ def _optimizer_steps() -> list[int]:
 def _require_known_skips(config: TransformerConfig, balancer: Balancer) -> None:
     if config.fp16 and balancer.options.bias.moves:
         raise ConfigError(
-            "bias.rate cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
-            "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step."
+            "cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
+            "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step.",
+            "bias.rate",
         )
 
 
