@@ -60,11 +60,12 @@ def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tu
     return _choose(_request(options), shape, device)
 
 
-def kernels_for(options: MoEConfig, shape: Shape, per_row: int, x: Tensor) -> Kernels:
-    """The checked kernels for rows `x` with `per_row` slots each."""
+def kernels_for(options: MoEConfig, shape: Shape, per_row: int, x: Tensor, borrows: bool = False) -> Kernels:
+    """The checked kernels for rows `x` with `per_row` slots each, on a rank that maybe `borrows` experts."""
     rows = "torch" if options.experts == "torch" else row_backend(options, x)
     sizes = [operator.index(size) for size in (per_row, *shape[:3])]  # The compiler may hold sizes as symbols.
-    listed, _, reason = _checked_names(*_request(options), rows, x.device, *sizes, *shape[3:]).partition("\n")
+    checked = _checked_names(*_request(options), rows, x.device, borrows, *sizes, *shape[3:])
+    listed, _, reason = checked.partition("\n")
     if reason:
         log_once(reason)
     names = listed.split()
@@ -219,21 +220,33 @@ def _lending_finding(ranks: int, experts: int, dtype: torch.dtype, device: torch
 
 @_once
 def _checked_names(
-    experts: str, triton: bool, named: tuple[str, ...], rows: Backend, device: torch.device, per_row: int, *key: Any
+    experts: str,
+    triton: bool,
+    named: tuple[str, ...],
+    rows: Backend,
+    device: torch.device,
+    borrows: bool,
+    per_row: int,
+    *key: Any,
 ) -> str:
     """The six candidates on one line, and what to log about them on the next."""
     request, shape = _Request(experts, triton, named), Shape(*key)
     choice, reason = _choose(request, shape, device)
+    # Borrowed matrices lie apart from the rank's own, and their gradients are added up in fp32.
+    variants = [shape, *[shape._replace(layout="separate", main_grad=True)] * borrows]
     for product, asked in zip(PRODUCTS, named, strict=True):
         for fallback in (_library(shape, device), "torch") if _checks_kernels(device) else ():
             if choice[product] == "torch":
                 break
-            case = product, choice[product], shape, per_row, rows
-            if not (finding := _shared_finding(f"product {case}", twins.check_product(*case, device))):
+            cases = [(product, choice[product], variant, per_row, rows) for variant in variants]
+            findings = (_shared_finding(f"product {case}", twins.check_product(*case, device)) for case in cases)
+            if not (finding := next(filter(None, findings), None)):
                 break
             if asked != "auto" or experts in ("triton", *LIBRARY):
                 option, value = ("experts", experts) if asked == "auto" else (f"kernels.{product}", asked)
-                raise ConfigError(f"{option}={value} cannot run, since {finding}; set {option}=auto.")
+                raise ConfigError(
+                    f"cannot run, since {finding}; set <section>{option}=auto.", option, value, quoted=False
+                )
             if fallback != choice[product]:
                 logger.warning(f"{product} takes {fallback}, since {finding}.")
             choice[product] = fallback

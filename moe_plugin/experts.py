@@ -40,7 +40,7 @@ def compute_experts(
     flags = [main_grad] * len(first) if isinstance(main_grad, bool) else main_grad
     count, width = sum([experts_in(piece) for piece in second]), second[0].shape[-1]
     shape = shape_of(options, count, width, x.dtype, "stack" if len(first) == 1 else "separate", any(flags))
-    kernels = kernels_for(options, shape, work.weights.shape[-1], x)
+    kernels = kernels_for(options, shape, work.weights.shape[-1], x, work.loan is not None)
     if any(piece.dtype != x.dtype for piece in first + second):  # In autocast. A copy has no `main_grad`.
         flags = [flag and piece.dtype == x.dtype for flag, piece in zip(flags, first, strict=True)]
         first, second = ([piece.to(x.dtype) for piece in pieces] for pieces in (first, second))

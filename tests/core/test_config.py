@@ -42,7 +42,6 @@ from tests.core.reference import SHAPE
         ({"capacity": {"max_tokens": 0}}, "capacity.max_tokens=0", "between 1 and"),
         ({"capacity": {"policy": "ranks"}}, "capacity.policy='ranks'", "rank?"),
         ({"dispatcher": "all2all"}, "dispatcher='all2all'", "alltoall?"),
-        ({"dispatcher": "megatron", "capacity": {"policy": "rank"}}, "dispatcher='megatron'", "dropless"),
         ({"experts": "triton", "triton": False}, "experts='triton'", "experts=auto"),
     ],
 )

@@ -43,7 +43,7 @@ def refusal(capsys, *arguments):
         ("moe.top_k=9", "moe.top_k=9 exceeds num_experts=8"),
         ("moe.top_k=1", "set moe.normalize=false"),
         ("moe.num_experts=1000000", "between 1 and 4096"),
-        ("moe.score=relu", "Choose from sigmoid, softmax, sqrtsoftplus, topk_softmax"),
+        ("moe.score=relu", "sigmoid, softmax, sqrtsoftplus, topk_softmax"),
         ("moe.merge=olmoo", "Did you mean olmo?"),
         ("moe.balance.coeff=-1", "moe.balance.coeff=-1.0 is out of range"),
         ("moe.hidden_size=8", "follows model.hidden_size"),

@@ -144,7 +144,8 @@ def test_file_that_changes_while_it_is_read_is_refused(slow_file):
 def test_write_that_runs_out_of_room_names_the_cache_and_leaves_nothing():
     Path("a").write_text("a" * 3_000_000)
     rank = start("a", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)))
-    assert "ConfigError: data.cache_dir=" in rank.communicate()[1]
+    said = rank.communicate()[1].splitlines()[-1]
+    assert "data.cache_dir=" in said and "cannot write the token cache" in said
     assert not cached("tokens") and not cached("partial")
 
 

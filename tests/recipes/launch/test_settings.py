@@ -23,7 +23,7 @@ def test_our_keys_are_found_among_megatrons_flags():
     [
         ("--plugin", "write, for example, --plugin step=route"),
         ("--plugin route", "write key=value"),
-        ("--plugin step=fast", "one of auto, watch, route, compute"),
+        ("--plugin step=fast", "one of auto, watch, balance, route, compute"),
         ("--plugin moe.dispacher=local", "Did you mean dispatcher?"),
         ("--plugin moe=3", "moe=3 must be a mapping"),
         ("--plugin every=5", "Did you mean monitor.every?"),
@@ -48,4 +48,4 @@ def test_an_old_megatron_is_named_with_the_way_out(capsys):
     if importlib.util.find_spec("megatron.training"):
         pytest.skip("this Megatron-Core has its trainer")
     assert main(["launch", "--num-layers", "2"]) == 2
-    assert "Megatron-Core 0.21" in (said := capsys.readouterr().err) and "moe_plugin.megatron.install" in said
+    assert "Megatron-Core 0.21" in (said := capsys.readouterr().err) and "launch pretrain_gpt.py" in said
