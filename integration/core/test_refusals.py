@@ -60,7 +60,7 @@ def impossible_layouts():
         MoE(make_layer(num_experts=7).config, expert_group=dist.group.WORLD)
     with pytest.raises(ConfigError, match="dispatcher=local"):
         shard(make_layer(dispatcher="local"))
-    with pytest.raises(ConfigError, match="average the gradients of different experts"):
+    with pytest.raises(ConfigError, match="mix up the experts of different ranks"):
         DistributedDataParallel(shard(make_layer()))(randn(TOKENS, 12))
 
 

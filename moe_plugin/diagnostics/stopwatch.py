@@ -77,7 +77,8 @@ class Stopwatch:
             self._mark(self._running[-2][0])
 
     def _stop(self, *_: Any) -> None:
-        if self._running:
+        # Under Megatron's partial CUDA graphs, a forward can return right after routing.
+        if any(phase == EXPERTS for phase, _ in self._running):
             self._mark(DONE)
             self._finished, self._running = self._running, []
 
