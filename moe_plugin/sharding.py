@@ -5,7 +5,8 @@ over the expert axis, and FSDP shards each rank's over the replicas. Every other
 axis and repeated over the replicas. Each parameter is a DTensor of its whole shape, so checkpoints fit any layout.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -63,6 +64,12 @@ def shard_on(model: nn.Module, mesh: DeviceMesh, *, needs_experts: bool = True) 
         raise ConfigError("An MoE layer already has an expert_group; build it without, since shard gives it one.")
     if mesh.ndim > 1 and needs_experts:
         require_experts(model)
+    for path, module in model.named_modules():
+        if len(dtypes := _trained_sizes(_used_by(module))) > 1:
+            raise ConfigError(
+                f"{path or type(model).__name__} trains parameters in {' and '.join(map(str, dtypes))}, and FSDP needs "
+                "one dtype in each module; cast the model to one, as with model.bfloat16(), or use fp32 and autocast."
+            )
     # Some models hold their selection bias as a frozen parameter. Like a buffer, it has to stay whole.
     biases = [getattr(module, "stored_bias", None) for module in model.modules()]
     whole = {bias for bias in biases if isinstance(bias, nn.Parameter)}
@@ -157,8 +164,36 @@ class _OwnExperts:
 
 
 def _fully_shard(module: nn.Module, **options: Any) -> None:
+    """What FSDP gathers together must be trained in one dtype, but many bf16 models keep routers or norms in fp32."""
+    if sizes := _trained_sizes(_used_by(module)) or _trained_sizes(module.parameters()):
+        _shard_other_dtypes(module, sizes.most_common(1)[0][0], options)
     module.register_forward_hook(_without_view)
     fully_shard(module, **options)
+
+
+def _shard_other_dtypes(module: nn.Module, dtype: torch.dtype, options: dict[str, Any]) -> None:
+    for child in module.children():
+        if _trained_sizes(_used_by(child)).keys() - {dtype}:
+            _fully_shard(child, **options)
+        else:
+            _shard_other_dtypes(child, dtype, options)
+
+
+def _used_by(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Its own parameters and its convolutions', which transformers passes to kernels without calling their forward."""
+    yield from module.parameters(recurse=False)
+    for child in module.children():
+        if isinstance(child, nn.Conv1d):
+            yield from child.parameters()
+
+
+def _trained_sizes(parameters: Iterable[nn.Parameter]) -> Counter[torch.dtype]:
+    """The number of trained elements of each dtype, among the parameters that are not sharded yet."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            sizes[parameter.dtype] += parameter.numel()
+    return sizes
 
 
 def _copy_for_backward(module: nn.Module, args: object, output: Tensor) -> Tensor:

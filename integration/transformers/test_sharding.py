@@ -60,6 +60,14 @@ def recomputed(family, **options):
     return model
 
 
+def with_fp32_routers():
+    """As `from_pretrained` loads this family in bf16."""
+    model = recomputed("deepseek_v3").bfloat16()
+    for layer in model.model.layers:
+        layer.mlp.gate.float()
+    return model
+
+
 def with_lora():
     import peft
 
@@ -67,7 +75,7 @@ def with_lora():
     return peft.get_peft_model(recomputed("qwen3_moe"), settings)
 
 
-# name → the model, the expert ranks, and whether it runs under autocast
+# name → the model, the expert ranks, and whether it runs under bf16 autocast
 CASES = {
     "our layer": (stack, 2, False),
     "our layer on one replica": (stack, 4, False),
@@ -83,8 +91,9 @@ CASES = {
     "our layer, lending": (functools.partial(stack, capacity=LENDING), 2, False),
     "qwen3_moe, lending": (functools.partial(recomputed, "qwen3_moe", capacity=LENDING), 2, False),
     "LoRA": (with_lora, 2, False),
+    "bf16 weights with fp32 routers": (with_fp32_routers, 2, True),
 }
-QUICK = ("our layer", "our layer in bf16")
+QUICK = ("our layer", "our layer in bf16", "bf16 weights with fp32 routers")
 
 
 def one_step(model, microbatches, bf16):
@@ -184,9 +193,9 @@ def on_two_ranks(folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharding")
     for family in FAMILIES:
-        tiny_model(family, tie_word_embeddings=family == "qwen3_moe").save_pretrained(
-            folder / family, max_shard_size="50KB"
-        )
+        model = tiny_model(family, tie_word_embeddings=family == "qwen3_moe")
+        model.generation_config = transformers.GenerationConfig(eos_token_id=[2, 5])
+        model.save_pretrained(folder / family, max_shard_size="50KB")
     tiny_model(vocab_size=300).save_pretrained(folder / "with-tokenizer")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(ROOT / "integration/release/stored/v1/import/tokenizer/tokenizer.json"), eos_token="<end>"
@@ -254,6 +263,10 @@ def test_two_ranks_resume_the_run_of_four(two, alone, family):
 def test_from_pretrained_loads_the_trained_model(folder, four, alone, family):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / f"{family}-run/model")
     assert relative_error(loaded(**batch()).logits, alone[family][1].eval()(**batch()).logits) < 1e-4
+
+
+def test_the_saved_model_keeps_the_folders_generation_config(folder, four):
+    assert transformers.GenerationConfig.from_pretrained(folder / "qwen3_moe-run/model").eos_token_id == [2, 5]
 
 
 def test_fabric_gives_the_gradient_norm_of_one_process(two):

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -29,7 +29,8 @@ from moe_plugin.transformers import compat
 def load_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """Fill a sharded model, which may be on the meta device, from a folder of safetensors. Call it on all ranks.
 
-    Each rank reads only its own slices, except of a weight that transformers rearranges as it loads it.
+    Each rank reads only its own slices, except of a weight that transformers rearranges as it loads it. As in
+    `from_pretrained`, the model also takes the folder's generation config.
     """
     _require_plain(model, "load_pretrained")
     with failing_together(ConfigError, OSError), contextlib.ExitStack() as files:
@@ -46,6 +47,8 @@ def load_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str]) -> N
             filled.add(id(state[key]))  # Tied weights are stored once.
         if missing := [key for key, tensor in state.items() if id(tensor) not in filled]:
             raise ConfigError(f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+        if model.can_generate() and (Path(folder) / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
 def save_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str], **options: Any) -> None:
@@ -97,7 +100,16 @@ def _allocate(model: PreTrainedModel) -> None:
     computed = {name.rpartition(".")[0] for name, _ in model.named_buffers(remove_duplicate=False) if name not in saved}
     model.to_empty(device=sharded[0].device_mesh.device_type)
     for path in sorted(computed):
-        compat.compute_buffers(model, model.get_submodule(path))
+        compat.compute_buffers(_innermost_model(model, path), model.get_submodule(path))
+
+
+def _innermost_model(model: PreTrainedModel, path: str) -> PreTrainedModel:
+    """Only a model's own class can initialise its modules, and a vision tower may be of another family."""
+    module = model
+    for name in path.split("."):
+        module = module.get_submodule(name)
+        model = module if isinstance(module, PreTrainedModel) else model
+    return model
 
 
 def _read(model: PreTrainedModel, stored: dict[str, Any], state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
