@@ -1,5 +1,6 @@
 """`attach` and `detach`."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -141,6 +142,15 @@ def _depth(model: nn.Module, block: Block) -> tuple[int, int] | None:
     return int(parts[place]), len(list(model.get_submodule(".".join(parts[:place])).children()))
 
 
+class _TurnedOff(float):
+    """Zero where a model reads its config, but `coeff` in a deep copy, from which transformers saves the config."""
+
+    coeff: float
+
+    def __deepcopy__(self, memo: object) -> float:
+        return self.coeff
+
+
 class _OwnLoss:
     """Keeps the model's own balance loss off while ours is on. A callback may turn ours on or off at any step."""
 
@@ -148,14 +158,18 @@ class _OwnLoss:
         # Most models copy the coefficient from their config. The config is changed only where they read it there.
         holders: list[Any] = [model for model in models if _COEFFICIENT in vars(model)]
         self._holders = holders or [c for model in models if _COEFFICIENT in vars(c := model.config.get_text_config())]
-        self.coeff: float = next((getattr(holder, _COEFFICIENT) for holder in self._holders), None) or 0.0
+        self.coeff: float = copy.deepcopy(next((getattr(h, _COEFFICIENT) for h in self._holders), None)) or 0.0
         self.layers: list[AttachedLayer] = []
         self._off = False
 
     @torch.compiler.disable
     def update(self, *_: object) -> None:
         off = any(layer.router.options.balance.losses for layer in self.layers)
-        if off != self._off:
-            self._off = off
+        if off or self._off:
+            self._off, zero = off, _TurnedOff()
+            zero.coeff = self.coeff
             for holder in self._holders:
-                setattr(holder, _COEFFICIENT, 0.0 if off else self.coeff)
+                if not off:
+                    setattr(holder, _COEFFICIENT, self.coeff)
+                elif getattr(holder, _COEFFICIENT):
+                    setattr(holder, _COEFFICIENT, 0.0 if isinstance(holder, nn.Module) else zero)

@@ -105,6 +105,22 @@ def test_our_loss_replaces_the_models_own_at_the_same_strength(caplog):
     torch.testing.assert_close(detach(model)(**batch()).loss, plain(**batch()).loss)
 
 
+def test_a_model_that_reads_its_coefficient_from_its_config_saves_it_unchanged(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {"vocab_size": 96, "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    text |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "router_aux_loss_coef": 0.3, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    task, with_own = (model(**batch(), output_router_logits=asked).loss for asked in (False, True))
+    attach(model, balance={"scope": "local"}).save_pretrained(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).text_config.router_aux_loss_coef == 0.3
+    assert with_own > task + 0.1
+    for each in (model, copy.deepcopy(model)):
+        torch.testing.assert_close(each(**batch(), output_router_logits=True).loss, task)
+        torch.testing.assert_close(detach(each)(**batch(), output_router_logits=True).loss, with_own)
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "ernie4_5_moe", "minimax_m2"])
 def test_the_models_own_bias_moves_in_fp32_and_is_saved(family, tmp_path):
     model = attach(tiny_model(family), bias={"rate": 1e-4})
