@@ -50,6 +50,7 @@ class BalancingCallback(TrainerCallback):
                 "BalancingCallback cannot follow DeepSpeed or DataParallel; launch one process a GPU, with DDP or FSDP."
             )
         self._step = Step(self.trainer.model)
+        self._step.discard()  # An earlier call of `train` may have stopped in the middle of a step.
         self._watch.clear()
         for name in _WRAPPED:
             compat.replace_method(self.trainer, name, getattr(self, f"_{name}"))

@@ -77,6 +77,22 @@ def test_their_trainer_resumes_the_bias_and_the_routing_record(tmp_path):
     assert torch.equal(resumed_bias, bias) and resumed_counts == counts and len(counts) == 4
 
 
+def test_their_trainer_starts_again_after_an_interrupt_within_a_step(tmp_path):
+    class Interrupt(transformers.TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    model = attach(tiny_model(), balance={"scope": "exact_global", "coeff": COEFF})
+    trainer = their_trainer(model, tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    trainer.add_callback(BalancingCallback(trainer))
+    trainer.add_callback(Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(Interrupt)
+    trainer.train()
+    assert_balanced_over_the_whole_step(model)
+
+
 def test_their_trainer_goes_back_to_the_best_checkpoints_experts(tmp_path):
     model = attach(tiny_model())
     settings = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "greater_is_better": True}
