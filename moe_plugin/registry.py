@@ -47,8 +47,7 @@ class Registry:
 
 score_functions = Registry(
     "moe_plugin.score_functions",
-    reserved=("softmax", "topk_softmax", "sigmoid"),  # The router's kernels compute these.
-    sqrtsoftplus="moe_plugin.routing.scores:sqrtsoftplus",
+    reserved=("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus"),  # The router's kernels compute these.
 )
 balance_losses = Registry("moe_plugin.balance_losses", switch="moe_plugin.balancing.losses:switch")
 merge_rules = Registry(

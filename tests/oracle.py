@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 SCOPES = ("instance", "local", "microbatch", "synchronized", "online_global", "exact_global")
-SCORES = ("softmax", "topk_softmax", "sigmoid")
+SCORES = ("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,10 @@ def _best(values, candidates, count):
 def select(logits, top_k, score="softmax", bias=None, num_groups=None, group_top_k=None, group_score_k=None):
     """Eq. 35 on `logits` [T,N]. Ties go to the lower index, among groups as among experts."""
     logits = logits.double()
-    affinities = logits.sigmoid() if score == "sigmoid" else logits.softmax(-1)
+    if score == "sqrtsoftplus":
+        affinities = logits.logaddexp(torch.zeros_like(logits)).sqrt()
+    else:
+        affinities = logits.sigmoid() if score == "sigmoid" else logits.softmax(-1)
     ranking = logits if score == "topk_softmax" else affinities
     if bias is not None:
         ranking = ranking + bias.double()

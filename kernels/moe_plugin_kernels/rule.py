@@ -7,7 +7,7 @@ class Rule(NamedTuple):
     """The caller guarantees that the chosen groups hold at least `top_k` experts, and that groups divide N."""
 
     top_k: int
-    score: str = "softmax"  # The bias is added to probabilities, to logits ("topk_softmax") or to "sigmoid"s.
+    score: str = "softmax"  # or "sigmoid" or "sqrtsoftplus"; "topk_softmax" adds the bias to the logits instead
     normalize: bool = True  # The selected affinities are made to sum to one,
     scale: float = 1.0  # and then multiplied by this.
     num_groups: int = 1

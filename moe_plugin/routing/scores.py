@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_plugin import registry
@@ -16,12 +15,6 @@ from moe_plugin_kernels.torch_ops.select import select
 # One of the names that the kernels compute, or a function from logits [T,N] to affinities [T,N] that are not negative.
 ScoreFunction = str | Callable[[Tensor], Tensor]
 _SMALLEST_SUM = 1e-20
-
-
-def sqrtsoftplus(logits: Tensor) -> Tensor:
-    """√ln(1 + eᶻ). Far below zero it is e^(z/2), whose gradient stays finite where the softplus underflows."""
-    low, high = logits.clamp(max=-40), logits.clamp(min=-40)
-    return torch.where(logits < -40, (low / 2).exp(), (-F.logsigmoid(-high)).sqrt())
 
 
 def score_function(name: str) -> ScoreFunction:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from moe_plugin import MoE, MoEConfig
+from moe_plugin import MoE, MoEConfig, registry
 from tests import oracle
 from tests.compare import assert_close
 
@@ -30,6 +30,12 @@ RECOMPUTE = {
     "non-reentrant": partial(checkpoint, use_reentrant=False),
     "selective": partial(checkpoint, use_reentrant=False, context_fn=_SAVE_PRODUCTS),
 }
+
+
+@registry.score_functions.register("my_sigmoid")
+def my_sigmoid(logits):
+    """A registered score goes through autograd, and not through the router's backward kernel."""
+    return 1 / (1 + (-logits).exp())
 
 
 def randn(*shape, seed=0):

@@ -54,7 +54,7 @@ def one_ulp_off_in_backward(layer):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("score", ["softmax", "sqrtsoftplus"])
+@pytest.mark.parametrize("score", ["softmax", "my_sigmoid"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_a_recompute_keeps_its_routes_among_other_forwards_and_an_evaluation(kind, score):
     def outcome(run):
@@ -285,7 +285,7 @@ def gradient_penalty(function, x):
     gradient.square().sum().backward()
 
 
-@pytest.mark.parametrize("score", ["softmax", "sqrtsoftplus"])
+@pytest.mark.parametrize("score", ["softmax", "my_sigmoid"])
 @pytest.mark.parametrize(
     "derivative",
     [

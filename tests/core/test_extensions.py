@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from moe_plugin import BiasController, ConfigError, MoEConfig, Step, registry, route
+from moe_plugin import BiasController, ConfigError, MoEConfig, Step, registry
 from moe_plugin.balancing.host import Host
 from moe_plugin.diagnostics import Monitor
 from moe_plugin.routing.attach import AttachedBalancer, balanced
@@ -14,11 +14,6 @@ from tests import oracle
 from tests.compare import assert_close
 from tests.core.reference import BIAS, RECOMPUTE, make_layer, randn, wide_weights
 from tests.core.window import Window
-
-
-@registry.score_functions.register("my_sigmoid")
-def my_sigmoid(logits):
-    return 1 / (1 + (-logits).exp())
 
 
 @registry.balance_losses.register("squared_scores")
@@ -69,26 +64,6 @@ def test_a_registered_score_equals_the_built_in_one_that_it_copies(scope, normal
 
     for ours, built_in in zip(outcome("my_sigmoid"), outcome("sigmoid"), strict=True):
         assert_close(ours, built_in)
-
-
-def test_sqrtsoftplus_equals_its_definition():
-    logits, bias = (3 * randn(40, 8)).requires_grad_(), 0.3 * randn(8, seed=1)
-    wide = logits.detach().double().requires_grad_()
-    affinities = (1 + wide.exp()).log().sqrt()
-    experts = (affinities + bias).topk(3).indices
-    probs = affinities.gather(1, experts) / affinities.gather(1, experts).sum(1, keepdim=True)
-    routes = route(logits, 3, "sqrtsoftplus", bias)
-    assert torch.equal(routes.experts, experts)
-    assert_close(routes.probs, probs)
-    assert_close(*(torch.autograd.grad(p[:, 0].sum(), z)[0] for p, z in ((routes.probs, logits), (probs, wide))))
-
-
-@pytest.mark.parametrize("size", [50, 500, 1e30])
-def test_sqrtsoftplus_stays_finite_where_it_underflows(size):
-    logits = (torch.tensor([[-1.0, -0.9, -1.1], [1, -1, -1]]) * size).requires_grad_()
-    routes = route(logits, 2, "sqrtsoftplus")
-    (routes.probs[:, 0].sum() + routes.scores[:, 0].sum()).backward()
-    assert routes.probs.isfinite().all() and logits.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("scope", oracle.SCOPES)

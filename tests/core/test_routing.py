@@ -68,7 +68,7 @@ def test_any_finite_logits_keep_their_order_and_stay_finite(score, size, bias):
 def test_a_bias_may_select_experts_whose_affinities_underflow(score):
     routes = route(torch.tensor([[0.0, -500.0, -501.0]]), 2, score, torch.tensor([0.0, 1e3, 1e3]))
     assert routes.experts.tolist() == [[1, 2]]
-    assert_close(routes.probs, torch.tensor([[1.0, 0.0]]).softmax(1))
+    assert_close(routes.probs, torch.tensor([[0.5 if score == "sqrtsoftplus" else 1.0, 0.0]]).softmax(1))
 
 
 @each_score

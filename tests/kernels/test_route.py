@@ -122,11 +122,42 @@ def test_non_finite_logits_are_counted_and_select_distinct_experts(backend, scor
     assert counts[:-1].sum() == 49 * 5 and counts[-1] == (~logits[~padding].isfinite().all(1)).sum()
 
 
-def test_forced_experts_are_weighed_and_counted(backend):
-    logits, forced = randn(9, 6), randn(9, 6, seed=1).argsort(1)[:, :3]
-    experts, weights, counts, _ = route(backend, Rule(3), logits, forced=forced)
+@each_score
+def test_forced_experts_are_weighed_and_counted(backend, score):
+    logits, forced, rule = randn(9, 6), randn(9, 6, seed=1).argsort(1)[:, :3], Rule(3, score)
+    experts, weights, counts, _ = route(backend, rule, logits, forced=forced)
     assert torch.equal(experts, forced) and torch.equal(counts[:-1], oracle.counts(forced, 6))
-    assert_close(weights, logits.double().gather(1, forced).softmax(1))
+    wide, upstream = logits.double().requires_grad_(), randn(9, 3, seed=2)
+    scores = expect(rule, wide, None).scores.gather(1, forced)
+    want = scores / scores.sum(1, keepdim=True)
+    assert_close(weights, want)
+    (gradient,) = torch.autograd.grad(want, wide, upstream.double())
+    assert_close(backward(backend, rule, logits, experts, upstream, None, None), gradient)
+
+
+def test_each_sqrtsoftplus_and_its_slope_keep_their_relative_accuracy(backend):
+    """From where the root leaves fp32's range, through where the softplus does, to the largest logit."""
+    logits = torch.cat([torch.arange(-170, 100, 0.25), torch.tensor([-1e-30, 1e-30, 1e4, 1e20, 3e38])])[:, None]
+    rule, wide = Rule(1, "sqrtsoftplus", normalize=False), logits.double().requires_grad_()
+    want = expect(rule, wide, None).affinities
+    experts, weights, *_ = route(backend, rule, logits)
+    slopes = backward(backend, rule, logits, experts, torch.ones_like(logits), None, None)
+    torch.testing.assert_close(weights.double(), want, rtol=1e-5, atol=0)
+    torch.testing.assert_close(slopes.double(), torch.autograd.grad(want.sum(), wide)[0], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("centre", [-1e6, -500, -104, -40, -17, 20, 1e6])
+def test_normalised_sqrtsoftplus_is_accurate_far_from_zero(backend, centre):
+    logits, upstream = centre + randn(9, 6) * max(1, centre / 10), randn(9, 3, seed=1)
+    # Where even fp64 underflows, the softplus is eᶻ, and a common factor cancels.
+    rule, wide = Rule(3, "sqrtsoftplus", mass=True), (logits.double() - min(centre + 500, 0)).requires_grad_()
+    want = expect(rule, wide, None)
+    experts, weights, _, sums = route(backend, rule, logits)
+    assert torch.equal(experts, want.experts)
+    assert_close(weights, want.probs)
+    assert_close(sums[:6], want.scores.sum(0))
+    (gradient,) = torch.autograd.grad(want.probs, wide, upstream.double())
+    assert_close(backward(backend, rule, logits, experts, upstream, None, None), gradient)
 
 
 def test_no_tokens(backend):

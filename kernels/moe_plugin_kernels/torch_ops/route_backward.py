@@ -1,7 +1,7 @@
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..rule import Rule
+from .scores import ELEMENTWISE, log_affinities, log_slopes
 
 
 def route_backward(
@@ -11,18 +11,18 @@ def route_backward(
 
     They are by its weights `[T,K]`, its scores (`[T,N]`, or `[N]` for all tokens) and its squared log-sum-exp `[]`.
     """
-    padding, experts, sigmoid = experts[:, :1] < 0, experts.clamp(min=0), rule.score == "sigmoid"
-    logs = F.logsigmoid(logits) if sigmoid else logits
+    padding, experts, elementwise = experts[:, :1] < 0, experts.clamp(min=0), rule.score in ELEMENTWISE
+    logs = log_affinities(logits, rule.score)
     selected, by_weights = logs.gather(1, experts), by_weights * rule.scale
     gradient = logits.new_zeros(logits.shape) if by_scores is None else _softmax_backward(logs.softmax(1), by_scores)
     if rule.normalize:
         gradient.scatter_add_(1, experts, _softmax_backward(selected.softmax(1), by_weights))
-    elif sigmoid:
+    elif elementwise:
         gradient.scatter_add_(1, experts, by_weights * selected.exp())
     else:
         gradient += _softmax_backward(logs.softmax(1), logits.new_zeros(logits.shape).scatter_(1, experts, by_weights))
-    if sigmoid:
-        gradient *= (-logits).sigmoid_()
+    if elementwise:
+        gradient *= log_slopes(logits, rule.score)
     if by_z is not None:
         gradient.addcmul_(logits.softmax(1), 2 * by_z * logits.logsumexp(1, keepdim=True))
     return gradient.masked_fill_(padding, 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..rule import Rule
 from . import launch
 from .launch import OPTIONS, cdiv, next_power_of_2, on_device_of, token_blocks
-from .scores import log_affinities, softmax_over
+from .scores import affinities, log_affinities, softmax_over
 
 # Below the key of every float.
 _OUT = tl.constexpr(-(2**31))
@@ -84,6 +84,7 @@ def _route(
     BS: tl.constexpr,
     BT: tl.constexpr,
 ) -> None:
+    SOFTMAX: tl.constexpr = SCORE == "softmax" or SCORE == "topk_softmax"
     # Each group has BS lanes, of which the first SIZE are its experts.
     SIZE: tl.constexpr = N // GROUPS
     lane, slot = tl.arange(0, BG * BS)[None, :], tl.arange(0, BK)[None, :]
@@ -105,11 +106,11 @@ def _route(
         if MASS:
             mass += tl.sum(tl.where(valid, scores, 0.0), axis=0, keep_dims=True)
         if Z:
-            if SCORE == "sigmoid":
+            if not SOFTMAX:
                 log_total = softmax_over(x, real)[1]
             z += tl.where(valid, log_total * log_total, 0.0)
 
-        values = x if SCORE == "topk_softmax" else tl.sigmoid(x) if SCORE == "sigmoid" else scores
+        values = x if SCORE == "topk_softmax" else scores if SOFTMAX else affinities(x, SCORE)
         keys = tl.where(real, _key(values + offset), _OUT)
         if GROUPS > 1:
             keys = _bar_groups(keys, GROUPS, GROUP_TOP_K, GROUP_SCORE_K, BG, BS)
@@ -132,8 +133,8 @@ def _route(
         selected = tl.load(logits + row * N + chosen, valid & (slot < K), 0.0)
         if NORMALIZE:
             shares = softmax_over(log_affinities(selected, SCORE), slot < K)[0]
-        elif SCORE == "sigmoid":
-            shares = tl.sigmoid(selected)
+        elif not SOFTMAX:
+            shares = affinities(selected, SCORE)
         else:
             top = tl.max(tl.where(real, x, -float("inf")), axis=1, keep_dims=True)
             shares = tl.exp(selected - top) * tl.max(scores, axis=1, keep_dims=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..rule import Rule
 from .launch import next_power_of_2, on_device_of, token_blocks
-from .scores import log_affinities, softmax_over
+from .scores import affinities, log_affinities, log_slopes, softmax_over
 
 
 def route_backward(
@@ -56,6 +56,7 @@ def _route_backward(
     BN: tl.constexpr,
     BT: tl.constexpr,
 ) -> None:
+    SOFTMAX: tl.constexpr = SCORE == "softmax" or SCORE == "topk_softmax"
     row = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     column = tl.arange(0, BN)[None, :]
     real, valid = column < N, tl.load(experts + row * K, row < tokens, -1) >= 0
@@ -69,8 +70,8 @@ def _route_backward(
         taken |= hit
     if NORMALIZE:
         gradient = _softmax_backward(logs, taken, upstream)
-    elif SCORE == "sigmoid":
-        gradient = upstream * tl.sigmoid(x)
+    elif not SOFTMAX:
+        gradient = upstream * affinities(x, SCORE)
     else:
         gradient = _softmax_backward(logs, real, upstream)
     if by_scores is not None:
@@ -79,8 +80,8 @@ def _route_backward(
         else:
             pull = tl.load(by_scores + column, real, 0.0)
         gradient += _softmax_backward(logs, real, pull)
-    if SCORE == "sigmoid":
-        gradient *= tl.sigmoid(-x)
+    if not SOFTMAX:
+        gradient *= log_slopes(x, SCORE)
     if by_z is not None:
         probabilities, log_total = softmax_over(x, real)
         gradient += probabilities * (2.0 * tl.load(by_z) * log_total)

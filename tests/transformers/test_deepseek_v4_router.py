@@ -1,0 +1,30 @@
+"""Our own router with `sqrtsoftplus`, against transformers' DeepSeek-V4."""
+
+import pytest
+import torch
+
+from tests.compare import assert_close
+from tests.core.reference import BIAS, make_layer, randn
+from tests.kernels.oracle import DEVICE
+
+deepseek = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
+
+
+@pytest.mark.parametrize("kernels", [{"triton": False}, {"experts": "triton"}], ids=["torch", "triton"])
+def test_routes_weights_and_gradients_equal_theirs(kernels):
+    config = deepseek.DeepseekV4Config(hidden_size=12, n_routed_experts=24, num_experts_per_tok=6)
+    merge = {"routed": config.routed_scaling_factor, "shared": 1.0}
+    layer = make_layer(num_experts=24, top_k=6, score="sqrtsoftplus", merge=merge, **kernels)
+    state = {"weight": layer.router.weight, "e_score_correction_bias": layer.get_buffer(BIAS).copy_(0.3 * randn(24))}
+    theirs = deepseek.DeepseekV4TopKRouter(config)
+    theirs.load_state_dict(state)
+    ours, theirs = layer.router.to(DEVICE), theirs.to(DEVICE)
+    x, upstream = (4 * randn(50, 12)).to(DEVICE).requires_grad_(), randn(50, 24, seed=1).to(DEVICE)
+
+    def outcome(router, weights, experts):
+        by_expert = torch.zeros_like(upstream).scatter(1, experts, weights)  # Their experts come in any order.
+        return by_expert, *torch.autograd.grad(by_expert, [x, router.weight], upstream)
+
+    routes = ours(x)
+    for pair in zip(outcome(ours, routes.weights, routes.experts), outcome(theirs, *theirs(x)[1:]), strict=True):
+        assert_close(*pair, 1e-5)
