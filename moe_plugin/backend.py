@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_plugin import registry
 from moe_plugin.agreement import first_answer
 from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
@@ -74,10 +75,21 @@ def kernels_for(options: MoEConfig, shape: Shape, per_row: int, x: Tensor, borro
 
 def row_backend(config: MoEConfig, x: Tensor) -> Backend:
     """For the kernels that route, sort, move and activate rows, whoever computes the experts."""
-    if not config.triton or not (x.is_cuda or config.experts == "triton"):
+    if not _may_take_triton(config, x):
         return "torch"
     sizes = [operator.index(size) for size in (config.hidden_size, config.num_experts, config.top_k)]
-    return _row_backend(config.experts == "triton", x.device, x.dtype, *sizes)
+    return _row_backend(config.experts == "triton", x.device, x.dtype, *sizes, config.score)
+
+
+def histogram_backend(config: MoEConfig, logits: Tensor, bias: Tensor, score: str, bins: int) -> Backend:
+    """For the quantile rule. It is checked by itself, since it also serves routers that use no other kernel of ours."""
+    if not (_may_take_triton(config, logits) and logits.dtype == bias.dtype == torch.float32):
+        return "torch"
+    return _histogram_backend(config.experts == "triton", logits.device, config.num_experts, config.top_k, score, bins)
+
+
+def _may_take_triton(config: MoEConfig, x: Tensor) -> bool:
+    return config.triton and (x.is_cuda or config.experts == "triton")
 
 
 def require_lending_kernels(ranks: int, experts: int, x: Tensor) -> None:
@@ -197,19 +209,40 @@ def _once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_once
-def _row_backend(by_name: bool, device: torch.device, dtype: torch.dtype, hidden: int, experts: int, top_k: int) -> str:
+def _row_backend(
+    by_name: bool, device: torch.device, dtype: torch.dtype, hidden: int, experts: int, top_k: int, score: str
+) -> str:
+    score = score if score in registry.score_functions.reserved else "topk_softmax"  # as the router calls the kernel
+    case = hidden, experts, Rule(top_k, score, normalize=top_k > 1, mass=True, z=True), dtype
+    return _checked_backend("Routing and moving rows take", twins.check_rows, case, by_name, device, dtype)
+
+
+@_once
+def _histogram_backend(by_name: bool, device: torch.device, experts: int, top_k: int, score: str, bins: int) -> str:
+    case = experts, Rule(top_k, score), bins
+    return _checked_backend("The quantile rule takes", twins.check_histogram, case, by_name, device, torch.float32)
+
+
+def _checked_backend(
+    who_takes: str,
+    check: Callable[..., str | None],
+    case: tuple[Any, ...],
+    by_name: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Backend:
+    """Triton, if it runs here and passes `check(*case, device)`. If it was asked for `by_name`, it has to."""
     if obstacle := (_against_triton_by_name if by_name else against_triton)(device, dtype):
         if by_name:
             raise ConfigError(
                 f"cannot run, since {obstacle}; set <section>experts=auto.", "experts", "triton", quoted=False
             )
         return "torch"
-    case = hidden, experts, Rule(top_k, normalize=top_k > 1, mass=True, z=True), dtype
-    finding = _checks_kernels(device) and _shared_finding(f"rows {case}", twins.check_rows(*case, device))
+    finding = _checks_kernels(device) and _shared_finding(f"{check.__name__} {case}", check(*case, device))
     if finding and by_name:
         raise ConfigError(f"cannot run, since {finding}; set <section>experts=auto.", "experts", "triton", quoted=False)
     if finding:
-        logger.warning(f"Routing and moving rows take torch in place of Triton, since {finding}.")
+        logger.warning(f"{who_takes} torch in place of Triton, since {finding}.")
     return "torch" if finding else "triton"
 
 

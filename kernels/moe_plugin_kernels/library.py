@@ -79,6 +79,11 @@ def route_backward(
     return _ops(backend).route_backward(*_dense(logits, experts, by_weights, by_scores, by_z), rule)
 
 
+@operator(lambda logits, bias, experts, score, bins, _: logits.new_empty(logits.shape[1], bins, dtype=torch.int64))
+def count_needed_biases(logits: Tensor, bias: Tensor, experts: Tensor, score: str, bins: int, backend: str) -> Tensor:
+    return _ops(backend).count_needed_biases(*_dense(logits, bias, experts), score, bins)
+
+
 @operator(lambda experts, num_experts, _: experts.new_empty(num_experts, dtype=torch.int64))
 def count_slots(experts: Tensor, num_experts: int, backend: str) -> Tensor:
     return _ops(backend).count_slots(experts.contiguous(), num_experts)

@@ -66,6 +66,25 @@ def check_rows(hidden: int, experts: int, rule: Rule, dtype: torch.dtype, device
     return _first_finding(calls)
 
 
+def check_histogram(experts: int, rule: Rule, bins: int, device: torch.device) -> str | None:
+    """The Triton kernel that counts for the quantile rule."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(68, experts, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    logits, bias, padding = noise[:67], 0.1 * noise[67], torch.arange(67, device=device) % 7 == 3
+    chosen = operations("torch").route(logits, bias, padding, None, rule)[0]
+
+    def bins_moved() -> float:
+        """By a count, on average. Rounding takes a few across an edge, but it loses none."""
+        actual, expected = (
+            operations(backend).count_needed_biases(logits, bias, chosen, rule.score, bins)
+            for backend in ("triton", "torch")
+        )
+        ahead = (actual - expected).cumsum(1).abs()
+        return float((ahead.sum() + bins * ahead[:, -1].sum()) / expected.sum())
+
+    return _finding("Triton's count_needed_biases", bins_moved, 0.02)
+
+
 def check_lending(ranks: int, experts: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """The Triton kernels that plan loans and move matrices, with this device's memory in the place of each peer's."""
     generator = torch.Generator().manual_seed(0)

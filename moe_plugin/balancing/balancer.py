@@ -21,6 +21,7 @@ from moe_plugin.balancing.calls import Call, Checkpoints
 from moe_plugin.balancing.counters import TERMS, Counters, StepInputs
 from moe_plugin.balancing.host import Host
 from moe_plugin.balancing.losses import loss_and_gradient, switch
+from moe_plugin.balancing.quantile import Quantile
 from moe_plugin.balancing.report import LayerReport, Observer
 from moe_plugin.balancing.scopes import Microbatch, Scopes
 from moe_plugin.config import Balance, MoEConfig
@@ -28,6 +29,7 @@ from moe_plugin.config.schedules import value_at
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, group_size
 from moe_plugin.notices import warn_once
+from moe_plugin_kernels.torch_ops.scores import selection_scores
 from moe_plugin_kernels.tracing import Handle
 
 Gradients = tuple[Tensor | None, Tensor | None]  # for a valid token's scores ([N] or [T,N]), and its z-loss term []
@@ -248,8 +250,11 @@ class Balancer(SelectionBias):
         counters, controller = self.counters, self.controller
         if frozen:
             counters.frozen_calls.add_(1)
+        elif type(controller) is Quantile:  # A subclass may have another `statistic`.
+            counters.statistic.add_(controller.count_by_kernel(microbatch, self.bias, self.options))
         elif isinstance(controller, BiasController) and counters.statistic.numel():
-            counters.statistic.add_(controller.statistic(microbatch.selection_scores(), self.bias, microbatch.experts))
+            scores = selection_scores(*microbatch.selected_on)
+            counters.statistic.add_(controller.statistic(scores, self.bias, microbatch.experts))
 
     # Called by `Step` alone.
 

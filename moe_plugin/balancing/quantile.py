@@ -1,11 +1,14 @@
 """Quantile balancing: each step solves for the bias at which every expert would have got the mean load."""
 
-import torch
 from torch import Tensor
 
+from moe_plugin.backend import histogram_backend
 from moe_plugin.balancing.bias import BiasController
+from moe_plugin.balancing.scopes import Microbatch
+from moe_plugin.config import MoEConfig
 from moe_plugin.notices import warn_once
-from moe_plugin_kernels import count_slots
+from moe_plugin_kernels import library
+from moe_plugin_kernels.torch_ops.count_needed_biases import bias_range, count_needed_biases
 
 BINS = 1000
 
@@ -22,18 +25,13 @@ class Quantile(BiasController):
         self.statistic_shape = num_experts, BINS
 
     def statistic(self, scores: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
-        values, selected = scores + bias, experts.clamp(min=0)
-        is_selected = torch.zeros_like(values, dtype=torch.bool).scatter_(1, selected, True)
-        last_in = values.gather(1, selected).amin(1, keepdim=True)
-        # The value to beat is the (K+1)-th. A group limit also passes over better experts, which set no threshold.
-        first_out = values.masked_fill(is_selected | (values > last_in), -torch.inf).amax(1, keepdim=True)
-        distance = (values - first_out.where(first_out.isfinite(), last_in)).abs()
-        # Taking the side from the real selection makes an even load the fixed point under a group limit too.
-        needed = bias + distance.where(~is_selected, -distance)
-        low, span = _range(bias)
-        bins = ((needed - low) / span * BINS).nan_to_num().clamp(0, BINS - 1).long()
-        bins += torch.arange(self.num_experts, device=bins.device) * BINS
-        return count_slots(bins.where(experts[:, :1] >= 0, -1), self.num_experts * BINS).view(-1, BINS)
+        return count_needed_biases(scores, bias, experts, "topk_softmax", BINS)
+
+    def count_by_kernel(self, microbatch: Microbatch, bias: Tensor, options: MoEConfig) -> Tensor:
+        """One kernel goes from the logits to the histogram, so the scores are never stored."""
+        logits, score = microbatch.selected_on
+        backend = histogram_backend(options, logits, bias, score, BINS)
+        return library.count_needed_biases(logits, bias, microbatch.experts, score, BINS, backend)
 
     def forward(self, bias: Tensor, requested: Tensor, rate: float, statistic: Tensor) -> Tensor:
         if rate:
@@ -43,7 +41,7 @@ class Quantile(BiasController):
         reached = (running < target.ceil()).sum(1, keepdim=True).clamp(max=BINS - 1)
         inside = statistic.gather(1, reached)
         fraction = (target - (running.gather(1, reached) - inside)) / inside.clamp(min=1)
-        low, span = _range(bias)
+        low, span = bias_range(bias)
         solved = low + span * (reached + fraction)[:, 0] / BINS
         return (solved - solved.mean()).to(bias.dtype)
 
@@ -55,9 +53,3 @@ def note_coarse_bins(score: str, num_experts: int) -> None:
             f"bias.controller=quantile has bins of at least {2 / BINS}, which is coarse for softmax scores over "
             f"{num_experts} experts, so the load may stay uneven or oscillate. Prefer score=sigmoid, or the sign rule."
         )
-
-
-def _range(bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower edge and the span of the histogram, which reaches 1 beyond the bias on each side."""
-    low, high = bias.aminmax()
-    return low - 1, high - low + 2

@@ -51,9 +51,8 @@ class Microbatch:
     z_sum: Tensor  # [] fp64: the sum of the squared log-sum-exps of the logits
     tokens: Tensor  # [] fp64
     documents: Documents | None  # given if the instance scope is on
-    # These two are `[T,N]`, and are computed only if something asks for them.
-    scores: Callable[[], Tensor]  # each row sums to one
-    selection_scores: Callable[[], Tensor]  # what the bias is added to
+    scores: Callable[[], Tensor]  # [T,N], computed only if something asks for them; each row sums to one
+    selected_on: tuple[Tensor, str]  # [T,N], and the built-in score that makes of them what the bias is added to
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from moe_plugin.balancing.scopes import Documents, Microbatch
 from moe_plugin_kernels import Backend, count_slots, library
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.second_derivative import refuse_second_derivative
-from moe_plugin_kernels.torch_ops.scores import scores_of, selection_scores
+from moe_plugin_kernels.torch_ops.scores import scores_of
 from moe_plugin_kernels.tracing import Handle, operator
 
 # What the router's kernel returns, and then the call's ticket: see `torch_ops/route.py` and `Call`.
@@ -145,7 +145,7 @@ def _fused_backward(
         tokens=sums[-1],
         documents=None if document_index is None else Documents(document_index, document_count),
         scores=functools.cache(lambda: scores_of(logits, score)),
-        selection_scores=lambda: selection_scores(logits, score),
+        selected_on=(logits, score),
     )
     grad_scores, grad_z = _backward(ticket, microbatch, differentiable)
     options = score, normalize, scale, backend
@@ -181,7 +181,7 @@ def _balanced_backward(
         tokens=valid.sum(dtype=torch.float64),
         documents=None if document_index is None else Documents(document_index, document_count),
         scores=lambda: scores,
-        selection_scores=lambda: scores if for_selection is None else for_selection,
+        selected_on=(scores if for_selection is None else for_selection, "topk_softmax"),
     )
     grad_scores, grad_z = _backward(ticket, microbatch, differentiable)
     grad_scores = torch.zeros_like(scores) if grad_scores is None else grad_scores.where(valid, 0)

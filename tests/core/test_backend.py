@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from moe_plugin import ConfigError, MoE, MoEConfig, backend
+from moe_plugin import ConfigError, MoE, MoEConfig, Step, backend
 from moe_plugin.notices import log_once
 from moe_plugin_kernels import table, triton_ops
 from moe_plugin_kernels.candidates import PRODUCTS, Shape
@@ -23,7 +23,7 @@ X = torch.randn(9, 16, generator=torch.Generator().manual_seed(0))
 def fresh_process(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     caplog.set_level(logging.INFO, "moe_plugin")
-    caches = backend.measurement, backend._checked_names, backend._row_backend, log_once
+    caches = backend.measurement, backend._checked_names, backend._row_backend, backend._histogram_backend, log_once
     for cache in caches:
         cache.cache_clear()
     yield
@@ -104,6 +104,8 @@ def test_one_option_turns_all_triton_off(card):
     assert backend.summary(backend.choose_kernels(config(triton=False), SHAPE, GPU)[0]) == "grouped_mm"
     on_gpu = type("OnGpu", (), {"is_cuda": True, "device": GPU, "dtype": torch.bfloat16})
     assert backend.row_backend(config(triton=False), on_gpu) == "torch"
+    on_gpu.dtype = torch.float32
+    assert backend.histogram_backend(config(triton=False), on_gpu, on_gpu, "sigmoid", 1000) == "torch"
 
 
 @pytest.mark.parametrize("options", [{"experts": "grouped_mm"}, {"kernels": TUNED}])
@@ -164,7 +166,31 @@ def test_a_bad_kernel_that_was_named_is_an_error(checked, monkeypatch, options, 
 def test_under_auto_a_bad_row_kernel_falls_back_with_a_warning(checked, monkeypatch, caplog):
     monkeypatch.setattr(backend, "against_triton", lambda device, dtype: None)
     monkeypatch.setattr(triton_ops, "sum_rows", miscomputing(triton_ops.sum_rows))
-    assert backend._row_backend(False, CPU, torch.float32, 16, 4, 2) == "torch" and "sum_rows differs" in caplog.text
+    assert backend._row_backend(False, CPU, torch.float32, 16, 4, 2, "softmax") == "torch"
+    assert "sum_rows differs" in caplog.text
+
+
+def test_the_router_is_checked_with_the_layers_own_score(checked, monkeypatch):
+    sound = triton_ops.route_backward
+    monkeypatch.setattr(
+        triton_ops, "route_backward", lambda *given: sound(*given) * (1 + (given[-1].score == "sigmoid"))
+    )
+    assert backend.row_backend(config(experts="triton"), X) == "triton"
+    with pytest.raises(ConfigError, match="route_backward differs"):
+        backend.row_backend(config(experts="triton", score="sigmoid"), X)
+
+
+@pytest.mark.parametrize("spoil", [lambda counts: counts.roll(1, 1), lambda counts: counts.clamp(max=1)])
+def test_a_bad_histogram_falls_back_or_if_named_is_an_error(checked, monkeypatch, caplog, spoil):
+    sound = triton_ops.count_needed_biases
+    monkeypatch.setattr(backend, "against_triton", lambda device, dtype: None)
+    monkeypatch.setattr(triton_ops, "count_needed_biases", lambda *arguments: spoil(sound(*arguments)))
+    assert backend._histogram_backend(False, CPU, 4, 2, "sigmoid", 1000) == "torch"
+    assert "The quantile rule takes torch" in caplog.text
+    layer = MoE(config(experts="triton", bias={"controller": "quantile"}))
+    Step(layer).begin()
+    with pytest.raises(ConfigError, match="count_needed_biases differs"):
+        layer.router(X).weights.sum().backward()
 
 
 def test_the_check_leaves_the_generator_and_selective_checkpointing_alone(checked):

@@ -61,17 +61,20 @@ def history(layer, windows, capture):
     return states
 
 
-def make(device):
+def make(device, **options):
     torch.manual_seed(0)
     balance = {"scope": "online_global", "coeff": [[0, 0], [9, 1]], "extra": [{"scope": "exact_global", "coeff": 0.3}]}
     schedules = {"balance": balance, "z_loss_coeff": [[0, 0.1], [9, 0]], "bias": {"rate": [[0, 0.1], [9, 0]]}}
-    layer = MoE(MoEConfig(32, 16, 4, 2, 16, experts="triton", **schedules))
+    layer = MoE(MoEConfig(32, 16, 4, 2, 16, experts="triton", **schedules | options))
     return layer.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
 @each_device
-def test_replay_leaves_the_counts_losses_bias_and_gradient_of_eager_steps(device):
-    layer = make(device)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"score": "sqrtsoftplus", "bias": {"controller": "quantile"}}, marks=pytest.mark.slow)]
+)
+def test_replay_leaves_the_counts_losses_bias_and_gradient_of_eager_steps(device, options):
+    layer = make(device, **options)
     windows = [torch.randn(microbatches, 2, 8, 32).to(layer.router.weight) for microbatches in (2, 2, 1)]
     eager, replayed = history(copy.deepcopy(layer), windows, False), history(layer, windows, True)
     assert eager[0].sum() == 2 * 2 * 8 * 2

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from moe_plugin import Bias, Step
+from moe_plugin import Bias, Step, registry
 from moe_plugin.balancing.quantile import Quantile
 from tests.compare import assert_close
 from tests.core.reference import BIAS, make_layer, randn
+from tests.core.tape import Tape
 
 QUANTILE = {"controller": "quantile"}
 
@@ -51,6 +52,30 @@ def test_a_step_with_padding_and_a_loss_equals_the_definition(score):
     logits = xs[~padding] @ layer.router.weight.T
     scores = {"sigmoid": logits.sigmoid(), "softmax": logits.softmax(1), "sqrtsoftplus": logits.exp().log1p().sqrt()}
     assert_close(layer.get_buffer(BIAS), next_bias(scores[score].tolist(), bias, 2))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
+@pytest.mark.parametrize("score", ["sigmoid", "my_sigmoid"])
+def test_one_kernel_counts_the_histogram_without_waiting(score):
+    layer, x = make_layer(score=score, bias=QUANTILE, experts="triton"), randn(25, 12) + 0.5
+    bias, step = layer.get_buffer(BIAS).copy_(0.1 * randn(8)).tolist(), Step(layer)
+    step.begin()
+    tape = Tape().record(lambda: layer.router(x).weights.sum().backward())
+    step.end()
+    assert [name for name, _ in tape.launches].count("_count_needed_biases") == 1
+    scores = (x.double() @ layer.router.weight.double().T).sigmoid()
+    assert_close(layer.get_buffer(BIAS), next_bias(scores.tolist(), bias, 2))
+
+
+def test_a_subclass_keeps_its_own_statistic():
+    @registry.bias_controllers.register("first_ten")
+    class FirstTen(Quantile):
+        def statistic(self, scores, bias, experts):
+            return super().statistic(scores[:10], bias, experts[:10])
+
+    layer, x = make_layer(score="sigmoid", bias={"controller": "first_ten", "rate": 1}).double(), randn(25, 12).double()
+    step_on(layer, [x])
+    assert_close(layer.get_buffer(BIAS), next_bias((x[:10] @ layer.router.weight.T).sigmoid().tolist(), [0.0] * 8, 2))
 
 
 def test_the_update_equals_megatrons():

@@ -52,6 +52,7 @@ class Case:
     groups: tuple[int, int, int] = (1, 1, 1)
     every_router: bool = False  # also those without padding or losses, for a replay, and for the instance scope
     lending_ranks: int = 0  # If given, only lending's kernels are compiled.
+    only_router: bool = False  # with the quantile rule's histogram, and for each way to weigh and to choose
     activation: str = "swiglu"
     separate: bool = False  # one matrix an expert
     biases: bool = False
@@ -72,6 +73,11 @@ CASES = {
     "tf32": Case(torch.float32, 2048, 1024, 64, 1, main_grad=torch.float32, tf32=True),
     "lending": Case(torch.bfloat16, 2048, 1024, 128, 8, lending_ranks=8),
     "lending-widest": Case(torch.bfloat16, 1001, 333, 4096, 8, lending_ranks=256),
+    "router": Case(torch.bfloat16, 0, 0, 384, 6, score="sqrtsoftplus", only_router=True),
+    "router-groups": Case(torch.bfloat16, 0, 0, 256, 8, score="sqrtsoftplus", groups=(8, 4, 2), only_router=True),
+    "router-widest": Case(torch.bfloat16, 0, 0, 4096, 64, score="sqrtsoftplus", only_router=True),
+    "router-narrow": Case(torch.bfloat16, 0, 0, 3, 2, only_router=True),
+    "router-sigmoid": Case(torch.bfloat16, 0, 0, 896, 16, score="sigmoid", only_router=True),
     "bf16-ampere": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=80),
     "bf16-ada": Case(torch.bfloat16, 2048, 1024, 160, 6, capability=89, groups=(8, 3, 1)),
     "bf16-blackwell": Case(torch.bfloat16, 2048, 1024, 64, 8, main_grad=torch.float32, capability=100),
@@ -102,7 +108,20 @@ def run_lending(case, tokens):
     lending.clear_matrices(gradients, wanted[0], "triton")
 
 
+def run_router(case, tokens):
+    logits, bias = meta(tokens, case.experts, dtype=torch.float32), meta(case.experts, dtype=torch.float32)
+    padding, experts = meta(tokens, dtype=torch.bool), meta(tokens, case.top_k, dtype=torch.int64)
+    for normalize, forced, score in ((True, None, case.score), (False, experts, "topk_softmax")):
+        rule = Rule(case.top_k, case.score, normalize, 2.5, *case.groups, True, True)
+        weights = library.route(logits, bias, padding, forced, *rule, "triton")[1]
+        library.route_backward(logits, experts, weights, bias, bias[0], case.score, normalize, 2.5, "triton")
+        library.count_needed_biases(logits, bias, experts, score, 1000, "triton")
+
+
 def run_layer(case, tokens, rows):
+    if case.only_router:
+        run_router(case, tokens)
+        return
     if case.lending_ranks:
         run_lending(case, tokens)
         return

@@ -58,5 +58,6 @@ def test_a_wrong_candidate_shows(monkeypatch, spoil, least):
     assert Trial(SHAPE, DEVICE, uneven_routing(3, 20, 2)).error("down", "triton") >= least
 
 
-def test_the_row_kernels_pass_their_check():
-    assert twins.check_rows(24, 8, Rule(2, mass=True, z=True), torch.bfloat16, DEVICE) is None
+@pytest.mark.parametrize("score", ["softmax", "topk_softmax", "sigmoid", "sqrtsoftplus"])
+def test_the_row_kernels_pass_their_check(score):
+    assert twins.check_rows(24, 8, Rule(2, score, mass=True, z=True), torch.bfloat16, DEVICE) is None

@@ -13,6 +13,7 @@ from moe_plugin_kernels.triton_ops.tilings import HOPPER
 ROUTER = {"route", "add_partials", "route_backward", "count_slots", "scan_counts", "place_slots"}
 MOVERS = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused", "activate"}
 LENDING = {"plan_loans", "move_matrices", "clear_matrices"}
+ROUTER_ALONE = {"route", "add_partials", "route_backward", "count_needed_biases"}
 # A Hopper multiprocessor. Each program also pays 1 KiB of shared memory to the system.
 SHARED_BYTES, REGISTERS = 228 * 1024, 65536
 KNOWN_SPILLS = {("bf16-blackwell", "project")}  # as docs/kernels.md says
@@ -24,11 +25,11 @@ def compile_case(case):
     result = subprocess.run([sys.executable, script, case], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    needed = LENDING if case.startswith("lending") else ROUTER | set(HOPPER)
+    needed = {"lending": LENDING, "router": ROUTER_ALONE}.get(case.partition("-")[0], ROUTER | set(HOPPER))
     assert needed <= {k["kernel"] for k in kernels} <= needed | MOVERS
     for k in kernels:
         assert not k["recompiled"], k
-        assert k["scratch"] == 0 and not k["atomics"], k
+        assert k["scratch"] == 0 and k["atomics"] == (k["kernel"] == "count_needed_biases"), k
         assert k["spilled"] == 0 or (case, k["kernel"]) in KNOWN_SPILLS, k
         assert k["tma_loads"] or k["shared"] <= 64 * 1024, k
     return kernels
@@ -70,6 +71,11 @@ def test_portable(case):
         assert not k["tma_loads"], k
         if k["kernel"] in HOPPER:
             assert k["tensor_cores"] == (case != "fp32") and k["tf32"] == (case == "tf32"), k
+
+
+@pytest.mark.parametrize("case", slow("router", "router-groups", "router-widest", "router-narrow", "router-sigmoid"))
+def test_router(case):
+    assert sum(k["kernel"] == "count_needed_biases" for k in compile_case(case)) == 2
 
 
 @pytest.mark.parametrize("case", slow("lending", "lending-widest"))

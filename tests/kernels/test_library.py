@@ -27,6 +27,7 @@ def calls(backend):
     arguments = {
         "route": (logits, strided(3), logits[:, 0] > 0, None, *rule),
         "route_backward": (logits, experts, weights, strided(3), strided(1)[0], "sigmoid", True, 2.0),
+        "count_needed_biases": (logits, strided(3), experts, "sigmoid", 10),
         "count_slots": (experts, 3),
         "sort_slots": (experts, 3, 10),
         "gather_rows": (x, slots),

@@ -4,6 +4,7 @@ Operands are contiguous, and nothing here is differentiable. The products' twins
 """
 
 from .activate import activate, activate_backward
+from .count_needed_biases import count_needed_biases
 from .gather_rows import gather_rows
 from .move_matrices import add_peer_matrices, clear_matrices, push_matrices
 from .plan_loans import plan_loans
@@ -18,6 +19,7 @@ __all__ = [
     "activate_backward",
     "add_peer_matrices",
     "clear_matrices",
+    "count_needed_biases",
     "count_slots",
     "gather_rows",
     "plan_loans",

@@ -5,6 +5,7 @@ nothing here waits for the device. Kernel arguments annotated `tl.tensor` are po
 """
 
 from .activate import activate, activate_backward
+from .count_needed_biases import count_needed_biases
 from .down_backward import down_backward
 from .gate_up import gate_up
 from .gather_rows import gather_rows
@@ -24,6 +25,7 @@ __all__ = [
     "activate_backward",
     "add_peer_matrices",
     "clear_matrices",
+    "count_needed_biases",
     "count_slots",
     "down_backward",
     "gate_up",
