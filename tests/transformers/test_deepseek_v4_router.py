@@ -1,11 +1,15 @@
-"""Our own router with `sqrtsoftplus`, against transformers' DeepSeek-V4."""
+"""`sqrtsoftplus` and the quantile rule's kernel, with transformers' DeepSeek-V4."""
 
 import pytest
 import torch
 
+from moe_plugin import Step
+from moe_plugin.transformers import attach
 from tests.compare import assert_close
 from tests.core.reference import BIAS, make_layer, randn
+from tests.core.test_quantile import next_bias
 from tests.kernels.oracle import DEVICE
+from tests.transformers.families import batch, routers_of, tiny_model
 
 deepseek = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
@@ -28,3 +32,17 @@ def test_routes_weights_and_gradients_equal_theirs(kernels):
     routes = ours(x)
     for pair in zip(outcome(ours, routes.weights, routes.experts), outcome(theirs, *theirs(x)[1:]), strict=True):
         assert_close(*pair, 1e-5)
+
+
+@pytest.mark.slow
+def test_the_quantile_kernel_balances_their_router():
+    model = attach(tiny_model("deepseek_v4").to(DEVICE), bias={"controller": "quantile"}, experts="triton")
+    router, seen = list(routers_of(model).values())[-1], []
+    router.register_forward_hook(lambda _, __, output: seen.append(output[0]))
+    bias = router.e_score_correction_bias.copy_(0.1 * randn(router.num_experts)).tolist()
+    step = Step(model)
+    step.begin()
+    model(**{name: value.to(DEVICE) for name, value in batch().items()}).loss.backward()
+    step.end()
+    scores = seen[0].double().exp().log1p().sqrt()
+    assert_close(router.e_score_correction_bias, next_bias(scores.tolist(), bias, router.top_k))

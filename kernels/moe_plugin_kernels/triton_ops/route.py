@@ -29,6 +29,8 @@ def route(
     blocks, block = token_blocks(tokens, lanes["BG"] * lanes["BS"])
     programs = min(blocks, launch.ROUTING_PROGRAMS)
     partials = sums.new_empty(programs, 2 * size + 3)
+    # Left to itself, ptxas spills at 384 experts to stay at 96 registers. Narrow routers can need more than 128.
+    registers = {"maxnreg": 128} if size > 256 and not torch.version.hip else {}
     with on_device_of(logits):
         _route[(programs,)](
             logits,
@@ -53,6 +55,7 @@ def route(
             BK=next_power_of_2(rule.top_k),
             **lanes,
             **block,
+            **registers,
         )
         _add_partials[(cdiv(2 * size + 3, 8),)](partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS)
     return experts, weights, counts, sums
