@@ -48,12 +48,14 @@ def shape_of(
     dtype: torch.dtype,
     layout: Literal["stack", "separate"] = "stack",
     main_grad: bool = False,
+    *,
+    transposed: bool = False,
+    interleaved: bool = False,
 ) -> Shape:
     """The key of the tuned table for a rank that holds `count` experts of `width`."""
-    name = str(dtype).removeprefix("torch.")
-    return Shape(
-        options.hidden_size, width, count, options.activation_text, name, layout if count > 1 else "stack", main_grad
-    )
+    activation, name = options.activation_text + " interleaved" * interleaved, str(dtype).removeprefix("torch.")
+    layout = layout if count > 1 else "stack"
+    return Shape(options.hidden_size, width, count, activation, name, layout, main_grad, transposed)
 
 
 def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:

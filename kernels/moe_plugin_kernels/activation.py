@@ -32,7 +32,7 @@ FUNCTIONS = {
 class Activation:
     """function(gate) · (up + offset), or function(x) if it is not gated. A bound of 0 is no bound.
 
-    As text it is the name and the fields that are not 0, such as "swiglu clamp=10.0".
+    As text it is the name and the fields that are not 0, such as "swiglu clamp=10.0" or "swiglu interleaved".
     """
 
     name: str = "swiglu"
@@ -40,20 +40,25 @@ class Activation:
     offset: float = 0.0
     gate_cap: float = 0.0  # The soft bound cap · tanh(x / cap) of SiTU's linear factor, or of an ungated input.
     up_cap: float = 0.0  # The same for the up values.
+    interleaved: bool = False  # The pre-activations are gate, up, gate, up, …, and not all gates and then all ups.
 
     def __post_init__(self) -> None:
         if self.name not in FUNCTIONS:
             raise ValueError(f"the activation is {self.name!r}; choose from {', '.join(FUNCTIONS)}")
+        if self.interleaved and not self.gated:
+            raise ValueError(f"{self.name} has no gate, so it cannot be interleaved")
 
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Activation":
         name, *settings = text.split()
-        return Activation(name, **{key: float(value) for key, value in (pair.split("=") for pair in settings)})
+        pairs = (setting.split("=") for setting in settings if setting != "interleaved")
+        return Activation(name, **{key: float(value) for key, value in pairs}, interleaved="interleaved" in settings)
 
     def __str__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-        return " ".join([self.name, *(f"{key}={float(value)}" for key, value in values.items() if value)])
+        values = {field.name: getattr(self, field.name) for field in fields(self)[1:-1]}
+        settings = [f"{key}={float(value)}" for key, value in values.items() if value]
+        return " ".join([self.name, *settings, *["interleaved"] * self.interleaved])
 
     @property
     def function(self) -> str:
@@ -69,12 +74,14 @@ class Activation:
         return 2 if self.gated else 1
 
     def split(self, pre: Tensor) -> tuple[Tensor, Tensor]:
-        """The gate and the up values. Without a gate, both are `pre` and the second is not used."""
+        """Views of the gate and the up values. Without a gate, both are `pre` and the second is not used."""
+        if self.interleaved:
+            return pre[..., ::2], pre[..., 1::2]
         parts = pre.chunk(self.halves, -1)
         return parts[0], parts[-1]
 
     def __call__(self, pre: Tensor) -> Tensor:
-        """[...,2I] gates then ups, or [...,I] → [...,I], under ordinary autograd."""
+        """[...,2I] gates and ups, or [...,I] → [...,I], under ordinary autograd."""
         return forward(*self.split(pre), self)
 
 

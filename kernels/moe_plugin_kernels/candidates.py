@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     dtype: str = "bfloat16"
     layout: Literal["stack", "separate"] = "stack"
     main_grad: bool = False
+    transposed: bool = False  # as in `routed_experts`
 
 
 class Kernels(NamedTuple):

@@ -37,14 +37,15 @@ def routed_experts(
     delay: Delay | None = None,
     b1: Tensor | None = None,
     b2: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     """out[s] = Σ_j weights[s,j] · expert(x[s]) over the used slots of row s; zeros for a row with none.
 
     Args:
         x: [S,H]. Rows that no used slot refers to may hold anything, as may their upstream gradient.
         weights: [S,J] fp32, or fp64 when x is. An unused slot's weight may hold anything, and its gradient is zero.
-        w1: [E,2I,H] gate rows, then up rows, or [E,I,H] without a gate, in the dtype of x. It may also be a sequence
-            of pieces in expert order, each a matrix or a stack, which may lie anywhere.
+        w1: [E,2I,H] gate and up rows in the activation's order, or [E,I,H] without a gate, in the dtype of x. It may
+            also be a sequence of pieces in expert order, each a matrix or a stack, which may lie anywhere.
         w2: [E,H,I], in the same pieces.
         activation: as `Activation.parse` reads it.
         main_grad: for all pieces or for each, whether its gradient is added to its `main_grad`, as Megatron's DDP
@@ -54,12 +55,13 @@ def routed_experts(
         delay: backward hands it each product that adds to `main_grad`, to run later, and gives autograd nothing for
             those pieces. Not under `torch.compile`.
         b1, b2: the biases [E,2I] and [E,H] of the two products, in the dtype of x. They get ordinary gradients.
+        transposed: w1 is [E,H,2I] and w2 is [E,I,H]. Every product reads them as they lie.
     """
     first, second = pieces_of(w1), pieces_of(w2)
-    check_operands(x, weights, first, second, slots, halves=halves_of(activation))
+    check_operands(x, weights, first, second, slots, halves=halves_of(activation), transposed=transposed)
     for name, value, shape in (
         ("addend", addend, tuple(x.shape)),
-        ("b1", b1, (slots.experts, first[0].shape[-2])),
+        ("b1", b1, (slots.experts, first[0].shape[-1 if transposed else -2])),
         ("b2", b2, (slots.experts, x.shape[1])),
     ):
         if value is not None and (value.shape != shape or value.dtype != x.dtype or value.device != x.device):
@@ -82,7 +84,7 @@ def routed_experts(
         if owner is None:
             raise ValueError("main_grad=True needs `owner` under torch.compile")
         anchor = owner.anchor
-    settings = _Settings(kernels, activation, flags, keep, delay)
+    settings = _Settings(kernels, activation, flags, keep, transposed, delay)
     return _RoutedExperts.apply(settings, slots, anchor, addend, x, weights, b1, *first, *second)
 
 
@@ -107,6 +109,7 @@ class _Settings(NamedTuple):
     activation: str
     main_grad: tuple[bool, ...]  # for each piece
     keep: bool  # whether a backward may need the pre-activations
+    transposed: bool
     delay: Delay | None
 
 
@@ -115,16 +118,18 @@ class _RoutedExperts(torch.autograd.Function):
     def forward(ctx: Any, settings: _Settings, order: SlotOrder, *tensors: Any) -> Tensor:
         # Not named in the signature: Dynamo drops `ctx` if `apply` gets as many arguments as there are parameters.
         anchor, addend, x, weights, b1, *pieces = tensors
-        kernels, activation, flags, keep, _ = settings
+        kernels, activation, flags, keep, transposed, _ = settings
         w1, w2, slots = list(pieces[: len(flags)]), list(pieces[len(flags) :]), order.tensors
         if any(candidate not in LIBRARY for candidate in kernels[:-1]):
             slots.append(library.schedule_tiles(order.tensors))
-        pre, hidden = library.gate_up(x, weights, w1, b1, slots, activation, keep, kernels.gate_up, kernels.rows)
+        pre, hidden = library.gate_up(
+            x, weights, w1, b1, slots, activation, keep, transposed, kernels.gate_up, kernels.rows
+        )
         ctx.save_for_backward(pre, anchor, x, weights, b1, *pieces, *slots)
         ctx.settings = settings
         # Saved-tensor hooks, and so checkpointing, hand back tensors that lack the parameters' attributes.
         ctx.parameters = {"w1": w1, "w2": w2} if any(flags) and anchor is None else None
-        return library.project(hidden, w2, addend, slots, True, kernels.down, kernels.rows)
+        return library.project(hidden, w2, addend, slots, not transposed, kernels.down, kernels.rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -147,7 +152,7 @@ class _RoutedExperts(torch.autograd.Function):
 
 def _first_order(ctx: Any, grad: Tensor, saved: list[Any]) -> list[Tensor | None]:
     """The gradients of the anchor, x, the route weights, b1 and the pieces. It empties `saved`, to free `pre` early."""
-    kernels, activation, flags, *_ = ctx.settings
+    kernels, activation, flags, _, transposed, _ = ctx.settings
     count, (need_x, need_weights, need_b1, *needs) = len(flags), ctx.needs_input_grad[4:]
     pre, key, x, weights, _, *rest = saved
     w1, w2, slots, rows = rest[:count], rest[count : 2 * count], rest[2 * count :], kernels.rows
@@ -160,7 +165,7 @@ def _first_order(ctx: Any, grad: Tensor, saved: list[Any]) -> list[Tensor | None
     # The gather also gives autograd's thread the CUDA context that Triton needs to encode a TMA descriptor.
     grad_rows = library.gather_rows(grad, slots[:3], rows)
     grad_pre, hidden, grad_weights = library.down_backward(
-        grad_rows, pre, weights, w2, slots, activation, kernels.down_backward, rows
+        grad_rows, pre, weights, w2, slots, activation, transposed, kernels.down_backward, rows
     )
     del pre
     grad_w2, key = _weight_grads(ctx, key, "w2", w2, needs[count:], grad_rows, hidden, slots, kernels.w2_grad)
@@ -170,7 +175,7 @@ def _first_order(ctx: Any, grad: Tensor, saved: list[Any]) -> list[Tensor | None
         x_rows = library.gather_rows(x, slots[:3], rows)
         grad_w1, key = _weight_grads(ctx, key, "w1", w1, needs[:count], grad_pre, x_rows, slots, kernels.w1_grad)
         del x_rows
-    grad_x = library.project(grad_pre, w1, None, slots, False, kernels.x_grad, rows) if need_x else None
+    grad_x = library.project(grad_pre, w1, None, slots, transposed, kernels.x_grad, rows) if need_x else None
     grad_b1 = None
     if need_b1:  # A bias is a weight whose input is 1. Eight columns keep the rows aligned.
         ones, experts = grad_pre.new_ones(grad_pre.shape[0], 8), slots[2].shape[0] - 1
@@ -190,6 +195,8 @@ def _weight_grads(
     candidate: str,
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """What autograd gets for each piece, and for the anchor. Neighbours that are treated alike share a launch."""
+    if ctx.settings.transposed:
+        grad, rows = rows, grad
     kinds = list(zip(needs, ctx.settings.main_grad, strict=True))
     starts = [index for index in range(len(kinds)) if index == 0 or kinds[index] != kinds[index - 1]]
     grads: list[Tensor | None] = []
@@ -223,6 +230,7 @@ def _second_order(settings: _Settings, slots: list[Tensor], grad: Tensor, *input
     count, kind, order = len(settings.main_grad), Activation.parse(settings.activation), SlotOrder(*slots[:3])
 
     def plain(x: Tensor, weights: Tensor, b1: Tensor | None, *pieces: Tensor) -> Tensor:
-        return activated_experts(x, weights, pieces[:count], pieces[count:], order, activation=kind, b1=b1)
+        matrices = [piece.mT if settings.transposed else piece for piece in pieces]
+        return activated_experts(x, weights, matrices[:count], matrices[count:], order, activation=kind, b1=b1)
 
     return differentiable_gradients(plain, inputs, grad)

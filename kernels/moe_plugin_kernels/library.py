@@ -120,9 +120,17 @@ def schedule_tiles(slots: list[Tensor]) -> Tensor:
 
 
 def _activated(
-    x: Tensor, weights: Any, w1: list[Tensor], b1: Any, slots: list[Tensor], kind: str, keep: bool, *_: Any
+    x: Tensor,
+    weights: Any,
+    w1: list[Tensor],
+    b1: Any,
+    slots: list[Tensor],
+    kind: str,
+    keep: bool,
+    transposed: bool,
+    *_: Any,
 ) -> Any:
-    rows, height = slots[0].shape[0], w1[0].shape[-2]
+    rows, height = slots[0].shape[0], w1[0].shape[-1 if transposed else -2]
     return x.new_empty(rows if keep else 0, height), x.new_empty(rows, height // Activation.parse(kind).halves)
 
 
@@ -135,15 +143,16 @@ def gate_up(
     slots: list[Tensor],
     activation: str,
     keep: bool,
+    transposed: bool,
     candidate: str,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Without `keep`, the pre-activations have no rows."""
-    product = Products(slots, candidate, _ops(backend))
+    product, kind = Products(slots, candidate, _ops(backend)), Activation.parse(activation)
     pre, hidden = product.gate_up(
-        x.contiguous(), weights.contiguous(), _matrices(w1), Activation.parse(activation), keep, *_dense(b1)
+        x.contiguous(), weights.contiguous(), _matrices(w1), kind, keep, transposed, *_dense(b1)
     )
-    return x.new_empty(0, w1[0].shape[-2]) if pre is None else pre, hidden
+    return x.new_empty(0, kind.halves * hidden.shape[1]) if pre is None else pre, hidden
 
 
 def _projected(rows: Tensor, w: list[Tensor], addend: Any, slots: list[Tensor], transpose: bool, *_: Any) -> Tensor:
@@ -164,8 +173,11 @@ def project(
     return product.project(rows.contiguous(), _matrices(w), transpose, *_dense(addend))
 
 
-def _carried_back(grad_rows: Any, pre: Tensor, weights: Tensor, w2: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
-    return pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], w2[0].shape[-1]), weights.new_empty(weights.shape)
+def _carried_back(
+    grad_rows: Any, pre: Tensor, weights: Tensor, w2: Any, slots: Any, kind: str, *_: Any
+) -> tuple[Tensor, ...]:
+    hidden = pre.new_empty(pre.shape[0], pre.shape[1] // Activation.parse(kind).halves)
+    return pre.new_empty(pre.shape), hidden, weights.new_empty(weights.shape)
 
 
 @operator(_carried_back)
@@ -176,11 +188,12 @@ def down_backward(
     w2: list[Tensor],
     slots: list[Tensor],
     activation: str,
+    transposed: bool,
     candidate: str,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     operands = grad_rows.contiguous(), pre.contiguous(), weights.contiguous(), _matrices(w2)
-    return Products(slots, candidate, _ops(backend)).down_backward(*operands, Activation.parse(activation))
+    return Products(slots, candidate, _ops(backend)).down_backward(*operands, Activation.parse(activation), transposed)
 
 
 @operator(lambda grad, rows, slots, first, count, *_: grad.new_empty(count, grad.shape[1], rows.shape[1]))

@@ -8,9 +8,18 @@ from .slots import SlotOrder
 
 
 def check_operands(
-    x: Tensor, weights: Tensor, w1: list[Tensor], w2: list[Tensor], slots: SlotOrder, *, halves: int | None
+    x: Tensor,
+    weights: Tensor,
+    w1: list[Tensor],
+    w2: list[Tensor],
+    slots: SlotOrder,
+    *,
+    halves: int | None,
+    transposed: bool = False,
 ) -> None:
     """A matrix of `w1` has `halves` rows for each column of `w2`, or any number if that is None."""
+    if transposed:
+        w1, w2 = ([piece.mT if piece.dim() > 1 else piece for piece in pieces] for pieces in (w1, w2))
     if not w2 or len(w1) != len(w2):
         raise ValueError(f"w1 and w2 must come in the same pieces, not in {len(w1)} and {len(w2)}")
     if w1[0].dim() not in (2, 3) or w2[0].dim() not in (2, 3):

@@ -26,12 +26,21 @@ class Products:
         self.fused: Any = None if candidate in LIBRARY else operations("triton")
 
     def gate_up(
-        self, x: Tensor, weights: Tensor, w1: Matrices, kind: Activation, keep: bool, b1: Tensor | None = None
+        self,
+        x: Tensor,
+        weights: Tensor,
+        w1: Matrices,
+        kind: Activation,
+        keep: bool,
+        transposed: bool,
+        b1: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor]:
         """The pre-activations, if `keep`, and the weighted activations [R,I]."""
         if self.fused:
-            return self.fused.gate_up(x, weights, w1, b1, self.slots, self.schedule, kind, keep, self.candidate)
-        pre = self._multiply(self.rows.gather_rows(x, self.slots), w1, transpose=True)
+            return self.fused.gate_up(
+                x, weights, w1, b1, self.slots, self.schedule, kind, keep, transposed, self.candidate
+            )
+        pre = self._multiply(self.rows.gather_rows(x, self.slots), w1, transpose=not transposed)
         if b1 is not None:
             pre += b1[self.slots.experts_of(torch.arange(len(pre), dtype=torch.int32, device=pre.device))]
         return pre if keep else None, self.rows.activate(pre, kind, weights, self.slots)
@@ -43,14 +52,14 @@ class Products:
         return self.rows.sum_rows(self._multiply(rows, w, transpose), self.slots, addend)
 
     def down_backward(
-        self, grad_rows: Tensor, pre: Tensor, weights: Tensor, w2: Matrices, kind: Activation
+        self, grad_rows: Tensor, pre: Tensor, weights: Tensor, w2: Matrices, kind: Activation, transposed: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """From the sorted upstream gradient: that of `pre`, the weighted activations, and the gradient of `weights`."""
         if self.fused:
             return self.fused.down_backward(
-                grad_rows, pre, weights, w2, self.slots, self.schedule, kind, self.candidate
+                grad_rows, pre, weights, w2, self.slots, self.schedule, kind, transposed, self.candidate
             )
-        hidden = self._multiply(grad_rows, w2, transpose=False)  # Their gradient, until the activations replace it.
+        hidden = self._multiply(grad_rows, w2, transposed)  # Their gradient, until the activations replace it.
         grad_pre, grad_weights = self.rows.activate_backward(hidden, pre, kind, hidden, weights, self.slots)
         return grad_pre, hidden, grad_weights
 

@@ -75,12 +75,15 @@ class Trial:
         return worst if math.isfinite(worst) else math.inf
 
     def _compute(self, product: str, products: Products, operands: list[Any]) -> list[Any]:
+        transposed = self.shape.transposed
         if product == "gate_up":
-            return list(products.gate_up(operands[0], operands[1], operands[2], self.kind, True))
+            return list(products.gate_up(operands[0], operands[1], operands[2], self.kind, True, transposed))
         if product == "down_backward":
-            return list(products.down_backward(operands[0], operands[1], operands[2], operands[3], self.kind))
+            return list(
+                products.down_backward(operands[0], operands[1], operands[2], operands[3], self.kind, transposed)
+            )
         if product in ("down", "x_grad"):
-            return [products.project(operands[0], operands[1], product == "down")]
+            return [products.project(operands[0], operands[1], (product == "down") != transposed)]
         if not self._accumulates(product):
             return [products.weight_grad(operands[0], operands[1], 0, self.shape.experts)]
         products.add_weight_grad(operands[0], operands[1], 0, operands[2])
@@ -113,7 +116,8 @@ class Trial:
         if product == "x_grad":
             return [self._sorted(pre), self._matrices(pre, hidden, self.dtype)]
         sizes = {"w1_grad": (pre, hidden), "w2_grad": (hidden, width)}[product]
-        return [*map(self._sorted, sizes), *([self._matrices(*sizes, wide)] if self.shape.main_grad else [])]
+        rows = map(self._sorted, sizes[::-1] if self.shape.transposed else sizes)
+        return [*rows, *([self._matrices(*sizes, wide)] if self.shape.main_grad else [])]
 
     def _normal(self, *sizes: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(sizes, generator=self._generator, dtype=dtype or self.dtype, device=self.device)
@@ -124,7 +128,8 @@ class Trial:
         return rows
 
     def _matrices(self, height: int, width: int, dtype: torch.dtype) -> Matrices:
-        stack = self._normal(self.shape.experts, height, width, dtype=dtype).mul_(width**-0.5)
+        sizes = (width, height) if self.shape.transposed else (height, width)
+        stack = self._normal(self.shape.experts, *sizes, dtype=dtype).mul_(width**-0.5)
         return Matrices([stack] if self.shape.layout == "stack" else stack.unbind())
 
     def _widened(self, operand: Any) -> Any:

@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import torch
@@ -56,10 +56,13 @@ class Case:
     activation: str = "swiglu"
     separate: bool = False  # one matrix an expert
     biases: bool = False
+    transposed: bool = False
     candidate: str = "triton"
 
 
 FINE = torch.bfloat16, 2048, 1024, 64, 8
+GPT_OSS = Case(torch.bfloat16, 2880, 2880, 32, 4, activation="quick_geglu clamp=7.0 offset=1.0", biases=True)
+AS_STORED = replace(GPT_OSS, activation=f"{GPT_OSS.activation} interleaved", transposed=True)  # by transformers
 CASES = {
     "bf16": Case(torch.bfloat16, 2560, 2560, 48, 4, main_grad=torch.float32),
     "bf16-fine": Case(torch.bfloat16, 2048, 1024, 64, 8, score="topk_softmax"),
@@ -89,7 +92,14 @@ CASES = {
     "bf16-squared-relu": Case(*FINE, activation="squared_relu"),
     "bf16-clamped": Case(*FINE, activation="swiglu clamp=10.0"),
     "bf16-situ": Case(*FINE, activation="situ_glu gate_cap=4.0 up_cap=25.0"),
-    "bf16-gpt-oss": Case(torch.bfloat16, 2880, 2880, 32, 4, activation="quick_geglu clamp=7.0 offset=1.0", biases=True),
+    "bf16-gpt-oss": GPT_OSS,
+    "bf16-gpt-oss-as-stored": AS_STORED,
+    "bf16-gpt-oss-lent": replace(AS_STORED, separate=True),
+    "bf16-gpt-oss-ampere": replace(AS_STORED, capability=80),
+    "fp32-gpt-oss": replace(AS_STORED, dtype=torch.float32),
+    "bf16-transposed": Case(*FINE, transposed=True),
+    "bf16-transposed-biases": replace(GPT_OSS, transposed=True),
+    "bf16-interleaved": Case(*FINE, activation="swiglu interleaved"),
 }
 
 
@@ -139,19 +149,22 @@ def run_layer(case, tokens, rows):
     height = Activation.parse(case.activation).halves * case.width
     w1 = meta(case.experts, height, case.hidden, dtype=case.dtype)
     w2 = meta(case.experts, case.hidden, case.width, dtype=case.dtype)
+    options = {"kernels": Kernels.all(case.candidate, "triton"), "activation": case.activation}
+    if case.biases:
+        options |= {name: w[:, :, 0].contiguous().requires_grad_() for name, w in (("b1", w1), ("b2", w2))}
+    shared = w2[0]
+    if case.transposed:
+        w1, w2, options["transposed"] = w1.mT.contiguous(), w2.mT.contiguous(), True
     operands = [t.requires_grad_() for t in (x, weights, w1, w2)]
     if case.main_grad:
         # One view into DDP's buffer is aligned, and one is not.
         w1.main_grad = meta(*w1.shape, dtype=case.main_grad)
         w2.main_grad = meta(w2.numel() + 1, dtype=case.main_grad)[1:].view(w2.shape)
-    options = {"kernels": Kernels.all(case.candidate, "triton"), "activation": case.activation}
-    if case.biases:
-        options |= {name: w[:, :, 0].contiguous() for name, w in (("b1", w1), ("b2", w2))}
     matrices = [w.unbind()[::-1] if case.separate else w for w in (w1, w2)]
     out = routed_experts(x, weights, *matrices, slots, main_grad=case.main_grad is not None, **options)
     torch.autograd.grad(out, operands, torch.empty_like(out))
     pre = meta(tokens, height, dtype=case.dtype).requires_grad_()
-    torch.autograd.grad(shared_down(pre, w2[0], activation=case.activation, backend="triton"), pre, x)
+    torch.autograd.grad(shared_down(pre, shared, activation=case.activation, backend="triton"), pre, x)
     if case.main_grad:  # inference needs one more kernel, which some of the cases suffice to cover
         with torch.no_grad():
             routed_experts(*operands, slots, **options)
@@ -190,7 +203,8 @@ def describe(kernel):
         "scratch": kernel.metadata.global_scratch_size,
         "wgmma": "wgmma.mma_async" in ptx,
         # A product stays in flight while the next is issued, unless Triton or ptxas had to serialise them.
-        "wgmma_overlaps": bool(re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x1", sass)),
+        # Two do, where a step has two.
+        "wgmma_overlaps": bool(re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[12]", sass)),
         "tf32": bool(re.search(r"mma\S*\.tf32", ptx)),
         "tma_loads": "UTMALDG" in sass,
         "prefetches": "CCTL.E.PF2" in sass,

@@ -25,6 +25,7 @@ def gated(formula):
 
 FORMULAS = {
     "swiglu": gated(lambda g, u: g * sigmoid(g) * u),
+    "swiglu interleaved": lambda pre: pre[:, ::2] * sigmoid(pre[:, ::2]) * pre[:, 1::2],
     "geglu": gated(lambda g, u: gelu(g) * u),
     "reglu": gated(lambda g, u: g * (g > 0) * u),
     "silu": lambda x: x * sigmoid(x),
@@ -38,6 +39,7 @@ FORMULAS = {
     "situ_glu gate_cap=2.0 up_cap=25.0": gated(lambda g, u: 2 * (g / 2).tanh() * sigmoid(g) * 25 * (u / 25).tanh()),
     "squared_relu gate_cap=1.5": lambda x: (1.5 * (x / 1.5).tanh()) ** 2 * (x > 0),
 }
+GPT_OSS = "quick_geglu clamp=1.0 offset=1.0"
 
 
 def check(activation, kernels, dtype):
@@ -84,22 +86,46 @@ def test_no_activation_hides_a_nan(backend, activation):
     assert shared_down(pre, w2, activation=activation, backend=backend).isnan().all()
 
 
-@pytest.mark.parametrize("second_order", [False, True])
-def test_biases_and_an_addend(path, second_order):
-    """As in gpt-oss. The rows of x that have no used slot hold NaN, and so does their upstream gradient."""
-    activation, dtype = "quick_geglu clamp=1.0 offset=1.0", torch.float16
-    problem = make_problem((21, 0, 30), 2, 24, 16, dtype)
+@pytest.mark.parametrize(
+    ("activation", "transposed", "second_order"),
+    [
+        (GPT_OSS, False, False),
+        (GPT_OSS, True, False),
+        (f"{GPT_OSS} interleaved", False, False),
+        (f"{GPT_OSS} interleaved", True, False),
+        (f"{GPT_OSS} interleaved", True, True),
+        ("gelu", True, False),
+    ],
+)
+def test_biases_and_an_addend_in_each_layout(path, activation, transposed, second_order):
+    check_with_biases(path, activation, transposed, second_order, torch.float16, 24, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu interleaved"])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 75), (torch.bfloat16, 264)])
+def test_transposed_matrices_of_several_tiles(path, activation, dtype, width):
+    check_with_biases(path, activation, True, False, dtype, 136, width)
+
+
+def check_with_biases(path, activation, transposed, second_order, dtype, hidden, width):
+    """The rows of x that have no used slot hold NaN, and so does their upstream gradient."""
+    problem = make_problem((21, 0, 30), 2, hidden, width, dtype, gated="glu" in activation)
     generator, routed = torch.Generator().manual_seed(1), (problem.experts >= 0).any(1)
-    shapes = (3, 32), (3, 24), problem.x.shape
+    shapes = problem.w1.shape[:2], (3, hidden), problem.x.shape
     b1, b2, addend = (torch.randn(s, generator=generator).to(DEVICE, dtype).requires_grad_() for s in shapes)
     leaves, slots = [*problem.operands, b1, b2], sort_slots(problem.experts, 3)
-    out = routed_experts(*leaves[:4], slots, kernels=path, activation=activation, b1=b1, b2=b2, addend=addend)
+    rows = torch.arange(b1.shape[1], device=DEVICE)
+    rows = rows.view(2, -1).T.flatten() if "interleaved" in activation else rows
+    stored = [w.mT.contiguous() if transposed else w for w in (problem.w1[:, rows], problem.w2)]
+    options = {"activation": activation, "b1": b1[:, rows], "b2": b2, "addend": addend, "transposed": transposed}
+    out = routed_experts(*leaves[:2], *stored, slots, kernels=path, **options)
     *grads, grad_addend = torch.autograd.grad(out, [*leaves, addend], problem.upstream, create_graph=second_order)
 
     wide = x, weights, w1, w2, b1, b2 = [t.detach().double().nan_to_num().requires_grad_() for t in leaves]
     want = addend.detach().double()
     for e in range(3):
-        y = FORMULAS[activation](x @ w1[e].T + b1[e]) @ w2[e].T + b2[e]
+        y = FORMULAS[activation.removesuffix(" interleaved")](x @ w1[e].T + b1[e]) @ w2[e].T + b2[e]
         want = want + (weights * (problem.experts == e)).sum(1, keepdim=True) * y
     wants = torch.autograd.grad(want, wide, problem.upstream.double().nan_to_num())
     for actual, expected in zip((out, *grads), (want, *wants), strict=True):

@@ -31,8 +31,12 @@ def hopper(monkeypatch):
         SHAPE,
         pytest.param(Shape(264, 264, 3, "gelu", "float16", "separate"), marks=pytest.mark.slow),
         pytest.param(Shape(264, 264, 3, layout="separate", main_grad=True), marks=pytest.mark.slow),
+        pytest.param(Shape(264, 264, 3, main_grad=True, transposed=True), marks=pytest.mark.slow),
+        pytest.param(
+            Shape(264, 264, 3, "geglu interleaved", layout="separate", transposed=True), marks=pytest.mark.slow
+        ),
     ],
-    ids=["small", "several-tiles-ungated", "several-tiles"],
+    ids=["small", "several-tiles-ungated", "several-tiles", "transposed", "transposed-interleaved"],
 )
 def test_every_candidate_is_right(hopper, product, shape):
     trial = Trial(shape, DEVICE, uneven_routing(shape.experts, 40 if shape is SHAPE else 200, 2))

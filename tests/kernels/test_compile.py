@@ -46,6 +46,8 @@ def slow(*cases):
         *slow("bf16-fine", "bf16-finest", "fp16", "bf16-ragged-edges", "bf16-widest"),
         *slow("bf16-paired", "bf16-wide", "bf16-separate"),
         *slow("bf16-geglu", "bf16-squared-relu", "bf16-clamped", "bf16-situ", "bf16-gpt-oss"),
+        *slow("bf16-gpt-oss-as-stored", "bf16-gpt-oss-lent", "bf16-interleaved"),
+        *slow("bf16-transposed", "bf16-transposed-biases"),
     ],
 )
 def test_hopper(case):
@@ -64,13 +66,17 @@ def test_hopper(case):
 
 
 @pytest.mark.parametrize(
-    "case", slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ampere-large", "bf16-ada", "bf16-blackwell")
+    "case",
+    [
+        *slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ampere-large", "bf16-ada", "bf16-blackwell"),
+        *slow("fp32-gpt-oss", "bf16-gpt-oss-ampere"),
+    ],
 )
 def test_portable(case):
     for k in compile_case(case):
         assert not k["tma_loads"], k
         if k["kernel"] in HOPPER:
-            assert k["tensor_cores"] == (case != "fp32") and k["tf32"] == (case == "tf32"), k
+            assert k["tensor_cores"] == (not case.startswith("fp32")) and k["tf32"] == (case == "tf32"), k
 
 
 @pytest.mark.parametrize("case", slow("router", "router-groups", "router-widest", "router-narrow", "router-sigmoid"))

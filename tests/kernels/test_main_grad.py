@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._dynamo  # It notes which function `torch.empty` is, which a fixture then replaces.
 from torch.utils.checkpoint import checkpoint
 
 from moe_plugin_kernels import Kernels, library, routed_experts, sort_slots

@@ -29,6 +29,7 @@ def test_an_entry_is_read_back():
         {"activation": "gelu"},
         {"dtype": "float16"},
         {"layout": "separate"},
+        {"transposed": True},
         {"main_grad": True},
     ],
 )

@@ -8,7 +8,7 @@ from ..slots import SlotOrder
 
 
 def activate(pre: Tensor, kind: Activation, weights: Tensor | None = None, slots: SlotOrder | None = None) -> Tensor:
-    """[R,2I] gates, then ups, or [R,I] → the activations [R,I]. Spare rows are undefined."""
+    """[R,2I] gates and ups, or [R,I] → the activations [R,I]. Spare rows are undefined."""
     wide = torch.promote_types(pre.dtype, torch.float32)
     if weights is None or slots is None:
         return kind(pre.to(wide)).to(pre.dtype)
@@ -41,7 +41,7 @@ def activate_backward(
         value, *grads = backward(
             upstream if scale is None else upstream * scale[band], *kind.split(pre[band].to(wide)), kind
         )
-        for target, source in zip(grad_pre[band].chunk(kind.halves, 1), grads, strict=False):
+        for target, source in zip(kind.split(grad_pre[band])[: kind.halves], grads, strict=False):
             target.copy_(source)
         if scale is None:
             hidden[band] = value

@@ -7,11 +7,12 @@ from torch import Tensor
 from ..activation import Activation
 from ..slots import SlotOrder
 from .activation import backward, forward
+from .blocks import alternate_columns
 from .launch import launch, row_blocks
 
 
 def activate(pre: Tensor, kind: Activation, weights: Tensor | None = None, slots: SlotOrder | None = None) -> Tensor:
-    """[R,2I] gates, then ups, or [R,I] → the activations [R,I]. Spare rows are undefined."""
+    """[R,2I] gates and ups, or [R,I] → the activations [R,I]. Spare rows are undefined."""
     hidden = pre.new_empty(pre.shape[0], pre.shape[1] // kind.halves)
     _launch(None, pre, None, kind, hidden, weights, slots)
     return hidden
@@ -87,16 +88,24 @@ def _activate(
         weight = tl.load(weights + tl.load(order + i, live, 0), live, 0.0)
     inside, gates = live & (j < W), i * (KIND.halves * W) + j
     dtype: tl.constexpr = hidden.dtype.element_ty
-    gate = tl.load(pre + gates, inside, 0.0).to(tl.float32)
-    up = tl.load(pre + gates + W, inside, 0.0).to(tl.float32) if KIND.gated else gate
+    if KIND.interleaved:
+        lane = tl.program_id(1) * 2 * BC + tl.arange(0, 2 * BC)[None, :]
+        pairs, pairs_inside = i * (2 * W) + lane, live & (lane < 2 * W)
+        gate, up = alternate_columns(tl.load(pre + pairs, pairs_inside, 0.0).to(tl.float32))
+    else:
+        gate = tl.load(pre + gates, inside, 0.0).to(tl.float32)
+        up = tl.load(pre + gates + W, inside, 0.0).to(tl.float32) if KIND.gated else gate
     if grad is None:
         value = forward(gate, up, KIND)
     else:
         upstream = tl.load(grad + i * W + j, inside, 0.0).to(tl.float32)
         value, grad_gate, grad_up = backward(upstream * weight, gate, up, KIND)
-        tl.store(grad_pre + gates, grad_gate.to(dtype), inside)
-        if KIND.gated:
-            tl.store(grad_pre + gates + W, grad_up.to(dtype), inside)
+        if KIND.interleaved:
+            tl.store(grad_pre + pairs, tl.interleave(grad_gate, grad_up).to(dtype), pairs_inside)
+        else:
+            tl.store(grad_pre + gates, grad_gate.to(dtype), inside)
+            if KIND.gated:
+                tl.store(grad_pre + gates + W, grad_up.to(dtype), inside)
         if weights is not None:
             partial = tl.sum(upstream * value, axis=1, keep_dims=True)
             tl.store(partials + i * tl.num_programs(1) + tl.program_id(1), partial, live)

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..activation import Activation
 from ..matrices import Matrices
 from .tilings import Tiling
 
@@ -22,6 +23,14 @@ from .tilings import Tiling
 def rows_argument(rows: Tensor, tiling: Tiling, height: int, width: int) -> Any:
     """`rows` [R,W] as `load_rows` and `store_rows` take it."""
     return _rebased(_ragged(rows.shape[1], rows.stride(0), height, width), rows) if tiling.tma else rows
+
+
+def halves_argument(pre: Tensor, kind: Activation, tiling: Tiling, height: int, width: int) -> tuple[Any, Any]:
+    """The gates and the ups in `pre`, for blocks of `width` activations. Unless they lie apart, `pre` and None."""
+    if kind.interleaved or not kind.gated:
+        return rows_argument(pre, tiling, height, kind.halves * width), None
+    gates, ups = (rows_argument(half, tiling, height, width) for half in kind.split(pre))
+    return gates, ups
 
 
 def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:
@@ -174,6 +183,12 @@ def load_weights(
 def halve_columns(block: tl.tensor) -> tl.tuple:
     # Each thread holds the same places in both halves of a wgmma accumulator, so no data moves.
     return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def alternate_columns(block: tl.tensor) -> tl.tuple:
+    """The even and the odd columns. Each thread holds pairs of neighbours in an accumulator, so no data moves."""
+    return block.reshape(block.shape[0], block.shape[1] // 2, 2).split()
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The down projection's backward, with the backward of the route weights and of the activation in its epilogue."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +13,8 @@ from ..slots import SlotOrder
 from .activate import sum_partials
 from .activation import backward, fast_backward
 from .blocks import (
+    alternate_columns,
+    halves_argument,
     load_rows,
     load_weights,
     locate,
@@ -22,7 +26,7 @@ from .blocks import (
 )
 from .launch import cdiv, launch
 from .schedule import count_tiles, grid_of, read_tile
-from .tilings import choose_tiling
+from .tilings import INTERLEAVED_PART, choose_tiling
 
 
 def down_backward(
@@ -33,6 +37,7 @@ def down_backward(
     slots: SlotOrder,
     schedule: Tensor,
     kind: Activation,
+    transposed: bool,
     candidate: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Carry the sorted upstream gradient [R,H] back through the down projection, the weights and the activation.
@@ -40,7 +45,7 @@ def down_backward(
     Returns the gradient of `pre`, the weighted activations [R,I] rebuilt from it, and the gradient of `weights` [S,J].
     Spare rows are undefined.
     """
-    rows, width = pre.shape[0], w2.width
+    rows, width = pre.shape[0], pre.shape[1] // kind.halves
     grad_pre, hidden = torch.empty_like(pre), pre.new_empty(rows, width)
     if rows == 0 or weights.numel() == 0:
         return grad_pre, hidden, torch.zeros_like(weights)
@@ -49,26 +54,27 @@ def down_backward(
     if candidate == "triton" and (kind.clamp or kind.function == "gelu"):  # These spill in the default tiling.
         candidate = "triton_128x256x64_tma_persistent"
     tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=unit)
+    if kind.interleaved and tiling.tma:
+        tiling = replace(tiling, parts=tiling.n // INTERLEAVED_PART)
     column_tiles, block = cdiv(width, tiling.n), (tiling.m, tiling.n // tiling.parts)
     partials = weights.new_empty(rows, column_tiles)
-    grads = [rows_argument(half, tiling, *block) for half in grad_pre.chunk(kind.halves, dim=1)]
     launch(
         _down_backward,
         grid_of(slots, tiling, column_tiles),
         pre,
         rows_argument(grad_rows, tiling, tiling.m, tiling.k),
-        weights_argument(w2, tiling, transpose=False),
+        weights_argument(w2, tiling, transpose=transposed),
         table,
         weights,
         slots.order,
         schedule,
-        grads[0],
-        grads[1] if kind.gated else None,
+        *halves_argument(grad_pre, kind, tiling, *block),
         rows_argument(hidden, tiling, *block),
         partials,
-        H=w2.height,
+        H=grad_rows.shape[1],
         WIDTH=width,
         KIND=kind,
+        TRANSPOSED=transposed,
         UNIT=unit,
         PTX=tiling.uses_ptx(pre.dtype),
         **tiling.arguments(pre.dtype),
@@ -80,18 +86,19 @@ def down_backward(
 def _down_backward(
     pre: tl.tensor,  # [R,2I], always a pointer: outside a pipelined loop, each TMA load is waited for on its own
     grad_rows: tl.tensor,  # [R,H]
-    w2: tl.tensor,  # [H,I] an expert
+    w2: tl.tensor,  # [H,I] an expert, or [I,H] if TRANSPOSED
     table: tl.tensor,
     weights: tl.tensor,  # [S,J]
     order: tl.tensor,
     schedule: tl.tensor,
-    grad_gates: tl.tensor,  # [R,I] within the gradient of `pre`
-    grad_ups: tl.tensor,  # likewise, or None without a gate
+    grad_gates: tl.tensor,  # as `halves_argument` gives the gradient of `pre`
+    grad_ups: tl.tensor,  # likewise
     hidden: tl.tensor,  # [R,I]
     partials: tl.tensor,  # [R,column tiles] fp32: each tile's share of the route weight's gradient
     H: tl.constexpr,
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     UNIT: tl.constexpr,
     PTX: tl.constexpr,
     BM: tl.constexpr,
@@ -112,14 +119,16 @@ def _down_backward(
         start = locate(table, expert, H * WIDTH, UNIT)
         i = tl.arange(0, BM)
         slot = tl.load(order + first + tl.minimum(i, count - 1))
-        if PTX:
+        if PTX and KIND.interleaved:
+            prefetch_rows(pre, first, count, 2 * column_tile * BN, STRIDE, STRIDE, BM, 2 * BN)
+        elif PTX:
             for half in tl.static_range(HALVES):
                 prefetch_rows(pre + half * WIDTH, first, count, column_tile * BN, WIDTH, STRIDE, BM, BN)
 
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, H, BK):
             left = load_rows(grad_rows, first, count, 0, k, H, H, BM, BK, TMA)
-            right = load_weights(w2, expert, start, k, column_tile * BN, H, WIDTH, BK, BN, False, 1, TMA)
+            right = load_weights(w2, expert, start, k, column_tile * BN, H, WIDTH, BK, BN, TRANSPOSED, 1, TMA)
             total = tl.dot(left, right, total, input_precision=PRECISION)
 
         # Loaded before the product, the weights would hold up its first loads until the slots had arrived.
@@ -128,9 +137,13 @@ def _down_backward(
         partial = tl.zeros((BM,), tl.float32)
         for part in tl.static_range(PARTS):
             column = column_tile * BN + part * BC
-            gate = load_rows(pre, first, count, 0, column, WIDTH, STRIDE, BM, BC, False).to(tl.float32)
-            up = gate
-            if KIND.gated:
+            if KIND.interleaved:
+                pairs = load_rows(pre, first, count, 0, 2 * column, STRIDE, STRIDE, BM, 2 * BC, False)
+                gate, up = alternate_columns(pairs.to(tl.float32))
+            else:
+                gate = load_rows(pre, first, count, 0, column, WIDTH, STRIDE, BM, BC, False).to(tl.float32)
+                up = gate
+            if grad_ups is not None:
                 up = load_rows(pre + WIDTH, first, count, 0, column, WIDTH, STRIDE, BM, BC, False).to(tl.float32)
             if PTX:
                 value, grad_gate, grad_up = fast_backward(parts[part] * weight, gate, up, KIND)
@@ -139,7 +152,10 @@ def _down_backward(
             # <grad_out, value @ w2.T> = <grad_out @ w2, value>, so the experts' outputs are not needed.
             partial += tl.sum(parts[part] * value, axis=1)
             store_rows(hidden, first, count, column, value * weight, WIDTH, WIDTH, TMA)
-            if KIND.gated:
+            if grad_ups is not None:
                 store_rows(grad_ups, first, count, column, grad_up, WIDTH, STRIDE, TMA)
-            store_rows(grad_gates, first, count, column, grad_gate, WIDTH, STRIDE, TMA)
+            if KIND.interleaved:
+                store_rows(grad_gates, first, count, 2 * column, tl.interleave(grad_gate, grad_up), STRIDE, STRIDE, TMA)
+            else:
+                store_rows(grad_gates, first, count, column, grad_gate, WIDTH, STRIDE, TMA)
         tl.store(partials + (first + i).to(tl.int64) * COLUMN_TILES + column_tile, partial, i < count)

@@ -66,6 +66,8 @@ _PAIRED = Tiling(128, 128, 64, warps=4, stages=3, parts=4, resident=2, tma=True)
 PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
 PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, parts=2, resident=2)
 _POINTERS = Tiling(128, 128, 32, warps=8, stages=4, parts=2), PORTABLE
+# With interleaved gates and ups, an epilogue on Hopper spills if it takes more activations of a row at a time.
+INTERLEAVED_PART = 16
 
 TILINGS = {
     "gate_up": _named(replace(_WIDE, parts=1), replace(_PAIRED, parts=2), *_POINTERS),
