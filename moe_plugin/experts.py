@@ -11,7 +11,6 @@ from moe_plugin import registry
 from moe_plugin.backend import kernels_for, row_backend, shape_of
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Pieces, Work
-from moe_plugin.errors import ConfigError
 from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
 from moe_plugin_kernels.experts import Delay
@@ -31,19 +30,26 @@ def compute_experts(
     delay: Delay | None = None,
     b1: Weights | None = None,
     b2: Weights | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
 ) -> Tensor:
     """Each row's weighted sum over its routes, `[S,H]`, on the kernels that `options` call for.
 
-    The other arguments are those of `routed_experts`. A bias may also be one vector an expert.
+    The other arguments are those of `routed_experts`, and `interleaved` is that of its `Activation`. A bias may also
+    be one vector an expert.
     """
     x, first, second = work.x, pieces_of(w1), pieces_of(w2)
     flags = [main_grad] * len(first) if isinstance(main_grad, bool) else main_grad
-    count, width = sum([experts_in(piece) for piece in second]), second[0].shape[-1]
-    shape = shape_of(options, count, width, x.dtype, "stack" if len(first) == 1 else "separate", any(flags))
+    count, width = sum([experts_in(piece) for piece in second]), second[0].shape[-2 if transposed else -1]
+    stored = {"transposed": transposed, "interleaved": interleaved}
+    shape = shape_of(options, count, width, x.dtype, "stack" if len(first) == 1 else "separate", any(flags), **stored)
     kernels = kernels_for(options, shape, work.weights.shape[-1], x, work.loan is not None)
     if any(piece.dtype != x.dtype for piece in first + second):  # In autocast. A copy has no `main_grad`.
         flags = [flag and piece.dtype == x.dtype for flag, piece in zip(flags, first, strict=True)]
         first, second = ([piece.to(x.dtype) for piece in pieces] for pieces in (first, second))
+    biases = [_stacked(bias, x.dtype) for bias in (b1, b2)]
+    if work.loan is not None:
+        biases = [None if bias is None else work.loan.with_borrowed(bias, work) for bias in biases]
 
     def experts(w1: list[Tensor], w2: list[Tensor], main_grad: Sequence[bool]) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -59,14 +65,13 @@ def compute_experts(
                 owner=owner,
                 addend=addend,
                 delay=delay if work.loan is None else None,  # Borrowed gradients go back within backward.
-                b1=_stacked(b1, x.dtype),
-                b2=_stacked(b2, x.dtype),
+                b1=biases[0],
+                b2=biases[1],
+                transposed=transposed,
             )
 
     if work.loan is None:
         return experts(first, second, flags)
-    if b1 is not None or b2 is not None:
-        raise ConfigError("cannot lend experts that have biases; set it to drop.", "capacity.overflow", "lend")
     return work.loan.compute(experts, work, first, second, flags)
 
 

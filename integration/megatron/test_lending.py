@@ -1,5 +1,7 @@
 """Lending through Megatron's own DDP, schedules and optimizer, against the dropless reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from megatron.core import parallel_state
@@ -43,13 +45,16 @@ def both_dispatchers(name):
             assert_lent(watched)
 
 
-def steps_with_overlapped_gather():
+def steps_with_overlapped_gather(**changes):
     """Each step's weights arrive during its forward. A borrower that got them too early would have the last step's."""
     losses = []
     for capacity in ({}, lending()):
-        config = megatron_config()
+        config = megatron_config(**changes)
         torch.manual_seed(0)
-        (chunk,) = gpt(config, plugin_config(capacity=capacity), True)
+        options = replace(
+            plugin_config(capacity=capacity), shared_width=config.moe_shared_expert_intermediate_size or 0
+        )
+        (chunk,) = gpt(config, options, True)
         shared = {"use_distributed_optimizer": True, "overlap_param_gather": True}
         ddp = DistributedDataParallelConfig(overlap_grad_reduce=True, bucket_size=100, **shared)
         model, watched = [DistributedDataParallel(config, ddp, chunk)], watch([chunk])
@@ -72,6 +77,16 @@ def expert_and_data():
 
 def test_with_overlapped_reduction_and_parameter_gather():
     run_ranks(4, expert_and_data)
+
+
+def with_biases():
+    start(expert=2)
+    steps_with_overlapped_gather(add_bias_linear=True, moe_shared_expert_intermediate_size=None)
+
+
+@pytest.mark.slow
+def test_experts_with_biases():
+    run_ranks(2, with_biases)
 
 
 @pytest.mark.slow

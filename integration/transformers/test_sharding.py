@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 FAMILIES, STEPS, ROWS = ("qwen3_moe", "deepseek_v3"), 4, 8  # rows in a step
 BALANCE = {"scope": "exact_global", "coeff": 0.1}
 LENDING = {"policy": "rank", "factor": 1.0, "max_tokens": 12, "overflow": "lend"}
+ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
 def whole(tensor):
@@ -54,8 +55,8 @@ def stack(**options):
     return Stack(**options)
 
 
-def recomputed(family, **options):
-    model = attach(tiny_model(family), balance=BALANCE, **options)
+def recomputed(family, changes=(), **options):
+    model = attach(tiny_model(family, **dict(changes)), balance=BALANCE, **options)
     model.gradient_checkpointing_enable()
     return model
 
@@ -68,11 +69,13 @@ def with_fp32_routers():
     return model
 
 
-def with_lora():
+def with_lora(family="qwen3_moe", options=(), **targets):
     import peft
 
-    settings = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["gate"], init_lora_weights=False)
-    return peft.get_peft_model(recomputed("qwen3_moe"), settings)
+    model = recomputed(family, **dict(options))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **targets)
+    )
 
 
 # name → the model, the expert ranks, and whether it runs under bf16 autocast
@@ -82,7 +85,17 @@ CASES = {
     "our layer without expert parallelism": (stack, 1, False),
     "our layer in bf16": (stack, 2, True),
     "qwen3_moe": (functools.partial(recomputed, "qwen3_moe", dispatcher="allgather"), 2, False),
-    "gpt_oss, on its own experts": (functools.partial(recomputed, "gpt_oss"), 2, False),
+    "gpt_oss": (functools.partial(recomputed, "gpt_oss"), 2, False),
+    "gpt_oss in bf16": (functools.partial(recomputed, "gpt_oss", {"num_hidden_layers": 1}), 2, True),
+    "gpt_oss, on its own experts": (functools.partial(recomputed, "gpt_oss", experts="transformers"), 2, False),
+    "gpt_oss, lending": (functools.partial(recomputed, "gpt_oss", capacity=LENDING), 4, False),
+    "gpt_oss, lending rowwise": (
+        functools.partial(recomputed, "gpt_oss", capacity=LENDING, dispatcher="rowwise"),
+        2,
+        False,
+    ),
+    "nemotron_h, with latent experts": (functools.partial(recomputed, "nemotron_h", {"moe_latent_size": 8}), 2, False),
+    "deepseek_v4, with a hash layer": (functools.partial(recomputed, "deepseek_v4"), 2, False),
     "ernie4_5_moe, whose bias is a parameter": (
         functools.partial(recomputed, "ernie4_5_moe", bias={"rate": 0.01}),
         4,
@@ -90,7 +103,14 @@ CASES = {
     ),
     "our layer, lending": (functools.partial(stack, capacity=LENDING), 2, False),
     "qwen3_moe, lending": (functools.partial(recomputed, "qwen3_moe", capacity=LENDING), 2, False),
-    "LoRA": (with_lora, 2, False),
+    "LoRA": (functools.partial(with_lora, modules_to_save=["gate"]), 2, False),
+    "LoRA on the experts": (functools.partial(with_lora, **ON_EXPERTS), 2, False),
+    "LoRA on the experts without expert parallelism": (functools.partial(with_lora, **ON_EXPERTS), 1, False),
+    "LoRA on gpt_oss's experts, lending": (
+        functools.partial(with_lora, "gpt_oss", {"capacity": LENDING}, **ON_EXPERTS),
+        4,
+        False,
+    ),
     "bf16 weights with fp32 routers": (with_fp32_routers, 2, True),
 }
 QUICK = ("our layer", "our layer in bf16", "bf16 weights with fp32 routers")

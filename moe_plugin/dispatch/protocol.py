@@ -77,6 +77,9 @@ class Borrowed(Protocol):
     ) -> Tensor:
         """`experts(w1, w2, main_grad)`, with the borrowed matrices as one more piece after the rank's own."""
 
+    def with_borrowed(self, bias: Tensor, work: "Work") -> Tensor:
+        """The biases `[E,W]` of the rank's own experts → `[2E,W]`, with its lender's after them. All ranks call it."""
+
 
 @dataclass(frozen=True)
 class Work:

@@ -1,4 +1,4 @@
-"""Every private name of transformers that we use, and every patch, each with its reason. Tested on 5.27."""
+"""Every private name of transformers and PEFT that we use, and every patch, with its reason. For 5.27 and 0.22."""
 
 import copy
 from collections.abc import Callable
@@ -55,6 +55,11 @@ def replace_method(owner: Any, name: str, replacement: Any) -> Any:
 def replace_apply(module: nn.Module, replacement: Any) -> None:
     """PyTorch casts and moves a module's tensors in `_apply`, and has no hook there."""
     replace_method(module, "_apply", replacement)
+
+
+def replace_lora_activation(wrapper: nn.Module, replacement: Any) -> None:
+    """PEFT parametrizes the whole stack around the experts' forward, and at that time FSDP has not gathered it."""
+    replace_method(wrapper, "_activate_lora", replacement)
 
 
 def own_apply(module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -10,12 +10,12 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.diagnostics.watched import WatchedLayer, watched_layer
 from moe_plugin.dispatch.protocol import Work
 from moe_plugin.dispatch.transport import Transport
-from moe_plugin.errors import ConfigError
 from moe_plugin.experts import compute_experts
 from moe_plugin.groups import Group
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin.transformers import compat
-from moe_plugin.transformers.recognition import Block
+from moe_plugin.transformers.adapters import SpreadAdapters
+from moe_plugin.transformers.recognition import Block, is_interleaved
 from moe_plugin.transformers.router import Routed, RouterBalancer
 
 IMPLEMENTATION = "moe_plugin"
@@ -35,6 +35,7 @@ class AttachedLayer(nn.Module):
         self.transport = Transport(options)
         self.experts = _Experts(block, options, obstacle)
         self._own_config = block.experts.config
+        self._adapters: SpreadAdapters | None = None
         self.train(block.module.training)
 
     def install(self) -> None:
@@ -61,11 +62,7 @@ class AttachedLayer(nn.Module):
 
     def spread_experts(self, group: Group) -> tuple[nn.Module, nn.Module]:
         """For `shard`."""
-        if self.block.module.experts is not self.block.experts:
-            raise ConfigError(
-                f"{self.block.path}.experts has an adapter, which needs all experts on each rank; set "
-                "expert_parallel=1, or leave the experts out of the adapter's targets."
-            )
+        self._adapters = SpreadAdapters(self.block, group)
         self.router.require_agreement(group)
         self.expert_group, self.transport = group, Transport(self.options, group)
         self._take_over()
@@ -80,6 +77,8 @@ class AttachedLayer(nn.Module):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """`x [T,H]`, and each token's `experts` and `weights`, `[T,K]` each → `[T,H]`."""
+        if self._adapters is not None:
+            self._adapters.apply()
         routed, dtype = Routed.of(experts), self.block.experts.down_proj.dtype
         if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(x.device.type)
@@ -110,7 +109,11 @@ class _Experts(nn.Module):
 
     def forward(self, work: Work) -> Tensor:
         if self.obstacle is None:
-            return compute_experts(self.options, work, *self.matrices())
+            own = self.block.experts
+            stored = {"transposed": own.is_transposed, "interleaved": is_interleaved(own)}
+            if own.has_bias:
+                stored |= {"b1": own.gate_up_proj_bias if own.has_gate else own.up_proj_bias, "b2": own.down_proj_bias}
+            return compute_experts(self.options, work, *self.matrices(), **stored)
         slots, used = work.slots, work.slots.position >= 0
         experts = torch.searchsorted(slots.offsets[1:], slots.position, right=True).where(used, slots.experts)
         own = compat.holding_only(self.block.experts, slots.experts)

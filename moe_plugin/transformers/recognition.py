@@ -151,13 +151,11 @@ def _matching_rule(
 
 def obstacle_in(experts: Any) -> str | None:
     """Why our kernels cannot compute these experts, apart from their activation."""
-    obstacles = {
-        "they have biases": experts.has_bias,
-        "each has a norm on its output": getattr(experts, "has_post_expert_norm", False),
-        "their matrices are stored transposed": experts.is_transposed,
-        "their gate and up rows are interleaved": not experts.is_concatenated,
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return "each has a norm on its output" if getattr(experts, "has_post_expert_norm", False) else None
+
+
+def is_interleaved(experts: Any) -> bool:
+    return bool(experts.has_gate and not experts.is_concatenated)
 
 
 @torch.no_grad()
@@ -169,6 +167,8 @@ def activation_options(experts: Any) -> dict[str, Any] | None:
     sizes = torch.logspace(-2, 4, 25, device="cpu", dtype=torch.float32)
     points = torch.cat([-sizes, sizes])
     pre = torch.cartesian_prod(points, points) if experts.has_gate else points[:, None]
+    if experts.has_gate:  # Two activations a row, which also shows the order of the gates and the ups.
+        pre = torch.stack([pre, pre.flip(0)], 1 if is_interleaved(experts) else 2).flatten(1)
     expected = theirs(pre)
     # Whatever a class calls the bounds of its activation, they are among its numbers or its activation's.
     attributes = [value for module in experts.modules() for value in vars(module).values()]
@@ -179,7 +179,8 @@ def activation_options(experts: Any) -> dict[str, Any] | None:
         else:
             settings = [{"clamp": a, "offset": b} for a, b in itertools.product(bounds, (0.0, 1.0))]
         for setting in settings if experts.has_gate else [{}]:
-            if torch.allclose(Activation(name, **setting)(pre), expected, rtol=1e-5, atol=1e-6):
+            ours = Activation(name, **setting, interleaved=is_interleaved(experts))
+            if torch.allclose(ours(pre), expected, rtol=1e-5, atol=1e-6):
                 named = {f"activation_{key.removeprefix('gate_')}": value for key, value in setting.items() if value}
                 return {"activation": name} | named
     return None

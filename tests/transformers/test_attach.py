@@ -11,6 +11,7 @@ import transformers
 from moe_plugin import Balance, ConfigError, Step, record_routes, replay_routes
 from moe_plugin.diagnostics import Monitor, read_routing
 from moe_plugin.transformers import attach, detach
+from tests.kernels.oracle import DEVICE
 from tests.transformers.families import EXPERTS, TOP_K, batch, gradients, relative_error, routers_of, tiny_model
 
 
@@ -168,18 +169,44 @@ def test_a_compiled_model_has_the_same_gradients():
     assert_same(gradients(model), oracle_gradients("qwen3_moe", padded(), [list(range(3, 22))], 0.5))
 
 
-def test_autocast_gives_the_untouched_models_logits():
-    plain, model = tiny_model(num_hidden_layers=1), attach(tiny_model(num_hidden_layers=1))
+@pytest.mark.parametrize(
+    ("family", "changes", "experts"),
+    [
+        *[("gpt_oss", {"swiglu_limit": 0.5}, experts) for experts in ("torch", "grouped_mm")],
+        pytest.param("gpt_oss", {"swiglu_limit": 0.5}, "triton", marks=pytest.mark.slow),
+        ("nemotron_h", {"moe_latent_size": 8}, "torch"),
+    ],
+)
+def test_clamps_and_latent_experts_run_on_our_kernels(family, changes, experts):
+    device = DEVICE if experts == "triton" else "cpu"
+    plain, model = (tiny_model(family, **changes).to(device) for _ in range(2))
+    for each in (plain, attach(model, experts=experts)):
+        each(**{key: value.to(device) for key, value in batch().items()}).loss.backward()
+    assert any("experts.down_proj" in name for name in gradients(model))
+    assert_same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_autocast_gives_the_untouched_models_logits(family):
+    plain, model = tiny_model(family, num_hidden_layers=1), attach(tiny_model(family, num_hidden_layers=1))
     with torch.autocast("cpu", torch.bfloat16):
         assert relative_error(model(**batch()).logits, plain(**batch()).logits) < 2e-2
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "ergo"])
 def test_capacity_drops_what_exceeds_it_and_padding_takes_none(family):
     model = attach(tiny_model(family), capacity={"policy": "expert", "factor": 0.5, "max_tokens": 24})
     for report in stepped(model, padded()).values():
         assert report.requested.sum() == 19 * TOP_K
         assert torch.equal(report.kept, report.requested.clamp(max=3))
+
+
+def test_a_dropped_route_adds_no_bias():
+    capacity = {"policy": "expert", "factor": 0.5, "max_tokens": 24}
+    ours, theirs = (attach(tiny_model("gpt_oss"), capacity=capacity, experts=name) for name in ("auto", "transformers"))
+    for model in (ours, theirs):
+        stepped(model, padded())
+    assert_same(gradients(ours), gradients(theirs))
 
 
 @pytest.mark.parametrize("layers", [2, 3])
@@ -203,7 +230,7 @@ def test_replayed_weights_are_the_routers_for_those_experts():
     torch.testing.assert_close(seen[1], seen[0].gather(1, routes[:, 1]).softmax(1))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "ergo"])
 def test_the_monitor_records_the_routes(family, tmp_path):
     model, monitor = attach(tiny_model(family)), Monitor(tmp_path, every=1)
     monitor.attach(model)
@@ -247,7 +274,7 @@ def test_lora_on_the_experts_trains_saves_and_reloads(attach_first, tmp_path):
         ("qwen3_moe", {"balanse": {}}, "Did you mean balance"),
         ("qwen3_moe", {"bias": {"rate": 0.1}}, "needs a selection bias"),
         ("deepseek_v3", {"balance": {"scope": "exact_global"}}, "balance.coeff has no default"),
-        ("gpt_oss", {"experts": "triton"}, "they have biases"),
+        ("ergo", {"experts": "triton"}, "each has a norm"),
         ("llama", {}, "LlamaForCausalLM has no MoE block"),
     ],
 )
@@ -271,7 +298,8 @@ def test_a_model_that_shares_the_config_keeps_its_own_experts():
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
-def test_our_experts_hold_at_most_half_as_much_for_backward(implementation):
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_our_experts_hold_at_most_half_as_much_for_backward(family, implementation):
     def held(model):
         block, storages = model.model.layers[0].mlp, {}
 
@@ -284,6 +312,6 @@ def test_our_experts_hold_at_most_half_as_much_for_backward(implementation):
         weights = {weight.untyped_storage().data_ptr() for weight in block.parameters()}
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
-    plain, model = (tiny_model(num_experts_per_tok=4) for _ in range(2))
+    plain, model = (tiny_model(family, num_experts_per_tok=4) for _ in range(2))
     plain.set_experts_implementation(implementation)
     assert held(attach(model)) <= held(plain) / 2

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from moe_plugin.dispatch.admission import KeptRoutes, places_in_split
 from moe_plugin.dispatch.exchange import SideStream
@@ -14,7 +15,7 @@ from moe_plugin.dispatch.lending.slots import Carrier, Layout, MessageCarrier, P
 from moe_plugin.dispatch.protocol import Dispatcher, Pieces, Work
 from moe_plugin.dispatch.rowwise import RowwiseDispatcher
 from moe_plugin.errors import ConfigError
-from moe_plugin.groups import Group
+from moe_plugin.groups import Group, gathered, scattered_sum
 from moe_plugin_kernels import Backend, sort_slots
 from moe_plugin_kernels.main_grad import main_grad_of
 from moe_plugin_kernels.matrices import Matrices
@@ -125,6 +126,10 @@ class Loan:
             self.slots.holder = None
         return _Refill.apply(self, y)[0]
 
+    @eager
+    def with_borrowed(self, bias: Tensor, work: Work) -> Tensor:
+        return _BorrowBiases.apply(self.carrier, work.x, work.weights, bias)
+
 
 def _is_captured(y: Tensor) -> bool:
     return y.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -147,6 +152,23 @@ class _Refill(torch.autograd.Function):
         loan.receive()
         loan.carrier.clear_gradients()
         return None, grad
+
+
+class _BorrowBiases(torch.autograd.Function):
+    """Biases are small, so each rank gathers all of them. The rows and their weights are inputs as in `_Collect`."""
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Carrier, x: Tensor, weights: Tensor, own: Tensor) -> Tensor:
+        ctx.carrier = carrier
+        return torch.cat([own, gathered(own[None], carrier.slots.group).index_select(0, carrier.lender)[0]])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor]:
+        group = ctx.carrier.slots.group
+        own, borrowed = grad.to(torch.promote_types(grad.dtype, torch.float32)).chunk(2)
+        by_owner = own.new_zeros(group.size(), *own.shape).index_copy_(0, ctx.carrier.lender, borrowed[None])
+        return None, None, None, (own + scattered_sum(by_owner, group)[0]).to(grad.dtype)
 
 
 class _Collect(torch.autograd.Function):

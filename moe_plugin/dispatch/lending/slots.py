@@ -76,6 +76,7 @@ class Carrier(abc.ABC):
     def __init__(self, slots: SpareSlots, plan: LoanPlan, backend: Backend) -> None:
         self.slots, self.rank, self.backend = slots, slots.group.rank(), backend
         self.in_use = plan.borrowed[self.rank] > 0
+        self.lender = plan.lenders[self.rank, None].clamp(min=0)  # [1]; any rank, if no slot is in use
 
     @property
     def idle(self) -> bool:
