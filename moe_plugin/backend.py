@@ -55,7 +55,7 @@ def shape_of(
     """The key of the tuned table for a rank that holds `count` experts of `width`."""
     activation, name = options.activation_text + " interleaved" * interleaved, str(dtype).removeprefix("torch.")
     layout = layout if count > 1 else "stack"
-    return Shape(options.hidden_size, width, count, activation, name, layout, main_grad, transposed)
+    return Shape(options.row_width, width, count, activation, name, layout, main_grad, transposed)
 
 
 def choose_kernels(options: MoEConfig, shape: Shape, device: torch.device) -> tuple[dict[str, str], str]:
@@ -79,7 +79,7 @@ def row_backend(config: MoEConfig, x: Tensor) -> Backend:
     """For the kernels that route, sort, move and activate rows, whoever computes the experts."""
     if not _may_take_triton(config, x):
         return "torch"
-    sizes = [operator.index(size) for size in (config.hidden_size, config.num_experts, config.top_k)]
+    sizes = [operator.index(size) for size in (config.row_width, config.num_experts, config.top_k)]
     return _row_backend(config.experts == "triton", x.device, x.dtype, *sizes, config.score)
 
 

@@ -225,3 +225,8 @@ class ExpertSlice(Tensor):
 
     def __get_tensor_shard__(self, _: object) -> Tensor:
         return self.as_subclass(Tensor)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It goes up with each change in place. PyTorch has no public name for it, and inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version

@@ -80,7 +80,7 @@ def _stacked(bias: Weights | None, dtype: torch.dtype) -> Tensor | None:
 
 
 class Experts(nn.Module):
-    """`w1 [E,2I,H]` (gate rows, then up rows; `[E,I,H]` if not gated) and `w2 [E,H,I]`."""
+    """`w1 [E,2I,L]` (gate rows, then up rows; `[E,I,L]` if not gated) and `w2 [E,L,I]`, maybe with `b1` and `b2`."""
 
     def __init__(
         self,
@@ -94,13 +94,20 @@ class Experts(nn.Module):
         super().__init__()
         self.options, self.first_expert = config, first_expert
         rows = 2 * width if config.gated else width
-        self.w1 = nn.Parameter(torch.empty(count, rows, config.hidden_size, dtype=dtype, device=device))
-        self.w2 = nn.Parameter(torch.empty(count, config.hidden_size, width, dtype=dtype, device=device))
+        self.w1 = nn.Parameter(torch.empty(count, rows, config.row_width, dtype=dtype, device=device))
+        self.w2 = nn.Parameter(torch.empty(count, config.row_width, width, dtype=dtype, device=device))
+        if config.linear_bias:
+            self.b1, self.b2 = (nn.Parameter(w.new_empty(w.shape[:2])) for w in (self.w1, self.w2))
         self.handle = Handle(self)
 
     def reset_parameters(self) -> None:
         """Normal weights. Ranks that share a seed get their slices of the same experts. The owner calls this."""
         fill_experts([self.w1, self.w2], self.first_expert)
+        for bias in self._biases().values():
+            nn.init.zeros_(bias)
+
+    def _biases(self) -> dict[str, Any]:
+        return {"b1": self.b1, "b2": self.b2} if self.options.linear_bias else {}
 
     def matrices(self) -> Pieces:
         """The weights, ready to be read. Lending sends them before this module's forward."""
@@ -109,7 +116,14 @@ class Experts(nn.Module):
     def forward(self, work: Work, main_grad: bool = False, addend: Tensor | None = None) -> Tensor:
         """Each row's weighted sum over its routes, `[S,H]`. With `main_grad`, Megatron's buffers take dW."""
         return compute_experts(
-            self.options, work, self.w1, self.w2, main_grad=main_grad, owner=self.handle, addend=addend
+            self.options,
+            work,
+            self.w1,
+            self.w2,
+            main_grad=main_grad,
+            owner=self.handle,
+            addend=addend,
+            **self._biases(),
         )
 
 
@@ -140,6 +154,28 @@ def reset_experts(module: Any, first_expert: int) -> None:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed + first_expert)
         module.reset_parameters()
+
+
+class LatentProjections(nn.Module):
+    """`down` takes tokens to the routed experts' width, and `up` takes their sum back, after `norm`."""
+
+    def __init__(self, config: MoEConfig) -> None:
+        super().__init__()
+        self.down = nn.Linear(config.hidden_size, config.row_width, config.linear_bias)
+        self.norm = nn.RMSNorm(config.row_width, config.latent_norm_eps) if config.latent_norm else None
+        self.up = nn.Linear(config.row_width, config.hidden_size, config.linear_bias)
+
+    def reset_parameters(self) -> None:
+        for linear in (self.down, self.up):
+            fill_normal(linear.weight)
+            if linear.bias is not None:
+                nn.init.zeros_(linear.bias)
+        if self.norm is not None:
+            self.norm.reset_parameters()
+
+    def back(self, routed: Tensor) -> Tensor:
+        """`[T,L]` → `[T,H]`. Under autocast the norm computes in its weight's dtype."""
+        return self.up(routed if self.norm is None else self.norm(routed.to(self.norm.weight.dtype)))
 
 
 class SharedExpert(nn.Module):

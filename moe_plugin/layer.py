@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_plugin.balancing.balancer import applicable
 from moe_plugin.balancing.scopes import Documents
 from moe_plugin.compat import ExpertSlice, data_parallel_wrapper
 from moe_plugin.config import MoEConfig
@@ -15,7 +16,7 @@ from moe_plugin.config.merge import Scales
 from moe_plugin.dispatch.local import InPlace
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
-from moe_plugin.experts import Experts, SharedExpert, build_experts, reset_experts
+from moe_plugin.experts import Experts, LatentProjections, SharedExpert, build_experts, reset_experts
 from moe_plugin.groups import group_rank, group_size
 from moe_plugin.routing.router import Router
 
@@ -33,8 +34,13 @@ class MoE(nn.Module):
 
         router.weight         [N,H]
         router.balancer.bias  [N], fp32; a buffer, if the selection bias is in use
-        experts.w1            [E,2I,H]
-        experts.w2            [E,H,I]
+        router.tid2eid        [V,K], int32; a buffer, in a hash layer: each token id's experts
+        experts.w1            [E,2I,L], where L is latent_size, or else H
+        experts.w2            [E,L,I]
+        router.bias, experts.b1, experts.b2   [N], [E,2I] and [E,L], with linear_bias
+        latent.down.weight    [L,H], with latent_size; with linear_bias also latent.down.bias
+        latent.up.weight      [H,L], likewise
+        latent.norm.weight    [L], with latent_norm
         shared.w1             [2·shared_width,H], with a shared expert
         shared.w2             [H,shared_width], likewise
         shared.gate           [1,H], with shared_gate
@@ -59,6 +65,8 @@ class MoE(nn.Module):
         self.first_expert = group_rank(expert_group) * count
         self.experts: Any = build_experts(config, count, self.first_expert)
         self.shared = SharedExpert(config) if config.shared_width else None
+        if config.latent_size:
+            self.latent = LatentProjections(config)
         self.reset_parameters()
         if group_size(expert_group) > 1:
             self.register_state_dict_post_hook(_mark_expert_slices)
@@ -72,7 +80,7 @@ class MoE(nn.Module):
     @config.setter
     def config(self, config: MoEConfig) -> None:
         """A subclass may store the config that it passed on, as many models do."""
-        if config != self.config:
+        if applicable(config) != self.config:
             raise ConfigError("A layer's config cannot be replaced; use Step.configure, or build a new layer.")
 
     @torch.no_grad()
@@ -83,43 +91,62 @@ class MoE(nn.Module):
         if self.shared is not None:
             self.shared.reset_parameters()
         reset_experts(self.experts, self.first_expert)
+        if self.config.latent_size:
+            self.latent.reset_parameters()
 
     def spread_experts(self, group: dist.ProcessGroup) -> tuple[nn.Module, nn.Module]:
         """For `shard`, which then splits the experts' parameters over `group`."""
         self.expert_group, self.transport, self._sharded = group, Transport(self.config, group), True
         return self.experts, self
 
-    def forward(self, x: Tensor, *, padding_mask: Tensor | None = None, document_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        padding_mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        input_ids: Tensor | None = None,
+    ) -> Tensor:
         """`x [...,sequence,H]` → the same shape.
 
         Args:
             padding_mask: `[...,sequence]` bool, True at padding. It is not routed or counted, and its output is zero.
             document_ids: `[...,sequence]` integers. For the instance scope, tokens with one id are one document.
+            input_ids: `[...,sequence]` token ids, which a hash layer needs and any other layer passes over.
         """
         self.router.balancer.require_agreement(self.expert_group)
-        self._check(x, padding_mask, document_ids)
+        self._check(x, padding_mask, document_ids, input_ids)
         tokens = x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()
         if padding is not None:
             tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
         by_instance = "instance" in self.config.loss_terms
-        routes = self.router(tokens, padding, _documents(x, document_ids) if by_instance else None, zeroed=True)
+        documents = _documents(x, document_ids) if by_instance else None
+        routes = self.router(tokens, padding, documents, zeroed=True, input_ids=input_ids)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        transfer = self.transport.start(tokens, routes, x.shape[:-1], self.experts)
+        latent = self.latent if self.config.latent_size else None
+        rows = tokens if latent is None else latent.down(tokens)
+        transfer = self.transport.start(rows, routes, x.shape[:-1], self.experts)
         shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
-        if type(self.experts) is Experts and isinstance(transfer, InPlace):  # Their sum over routes adds it in passing.
-            return self.experts(transfer.wait(), addend=shared).view(x.shape)
+        if latent is None and type(self.experts) is Experts and isinstance(transfer, InPlace):
+            return self.experts(transfer.wait(), addend=shared).view(x.shape)  # Their sum over routes adds it.
         y = transfer.combine(self.experts(transfer.wait()))
+        if latent is not None:
+            y = latent.back(y)
+            if padding is not None and self.config.linear_bias:
+                y = y.masked_fill(padding[:, None], 0)
         return (y if shared is None else y + shared).view(x.shape)
 
-    def _check(self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None) -> None:
+    def _check(
+        self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None, input_ids: Tensor | None
+    ) -> None:
         if x.dim() < 2 or x.shape[-1] != self.config.hidden_size:
             raise ConfigError(f"x has shape {tuple(x.shape)}; give [..., sequence, {self.config.hidden_size}].")
         weight = next(self.experts.parameters(), self.router.weight)
         if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
             raise ConfigError(f"x is {x.dtype} and the layer is {weight.dtype}; cast one, or use autocast.")
-        for name, given in (("padding_mask", padding_mask), ("document_ids", document_ids)):
+        for name, given in (("padding_mask", padding_mask), ("document_ids", document_ids), ("input_ids", input_ids)):
             if given is not None and given.shape != x.shape[:-1]:
                 raise ConfigError(f"{name} has shape {tuple(given.shape)}; give {tuple(x.shape[:-1])}, one a token.")
         if padding_mask is not None and padding_mask.dtype != torch.bool:

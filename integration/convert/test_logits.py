@@ -45,6 +45,8 @@ OWN_RUNS = {
     "model.dense_layers=2 model.qk_norm=true": "qwen3",
     "moe.score=sqrtsoftplus moe.bias.controller=quantile moe.activation=quick_geglu moe.activation_clamp=0.7 "
     "moe.activation_offset=1": "moe_plugin",
+    "moe.preset=gpt_oss moe.shared_width=0 moe.latent_size=8 train.lr=0.03": "moe_plugin",
+    "moe.preset=nemotron_3 moe.latent_size=8 moe.latent_norm=true moe.latent_norm_eps=0.1": "moe_plugin",
 }
 # Each keeps its routing, its attention and its merge, at a size that a test can train.
 SHRUNK = "model.heads=4 model.kv_heads=2 train.precision=fp32 parallel.expert=1 data.tokenizer=bytes"

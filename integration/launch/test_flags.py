@@ -14,6 +14,9 @@ DEEPSEEK = """--num-experts 8 --moe-router-topk 4 --moe-router-num-groups 4 --mo
 --moe-router-score-function sigmoid --moe-router-pre-softmax --moe-router-topk-scaling-factor 2.5
 --moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01 --moe-router-dtype fp32 --moe-layer-freq [0,1]
 --moe-shared-expert-intermediate-size 8 --mtp-num-layers 1 --moe-router-load-balancing-type none"""
+KIMI = """--moe-router-score-function sigmoid --moe-router-load-balancing-type quantile_balancing
+--moe-router-quantile-balancing-estimation-scope global_batch --activation-func-tanh-clamp-scale 4
+--activation-func-tanh-clamp-scale-linear 25 --moe-shared-expert-intermediate-size 8"""
 OWN = "--spec integration.launch.own_specs"
 OURS = {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"}
 STOCK_DISPATCHER = {"PluginRouter", "MoEAlltoAllTokenDispatcher", "PluginSequentialMLP"}
@@ -29,6 +32,8 @@ MORE_JOBS = {
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", STOCK_DISPATCHER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
     "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", BALANCED, FP32),
+    "Kimi K3": (f"{EXPERTS} {SHARDED} {KIMI}", OURS, FP32),
+    "quantile by microbatch": (f"{EXPERTS} --moe-router-load-balancing-type quantile_balancing", BALANCED, FP32),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", OURS, FP32),
     "a stage with only MTP": (f"{DEEPSEEK} {STAGES} --pipeline-model-parallel-layout Ett|mL", OURS, FP32),
     "interleaved": (f"--num-layers 4 {STAGES} --num-layers-per-virtual-pipeline-stage 1", OURS, FP32),

@@ -16,6 +16,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from moe_plugin.megatron import install, run_on_cpu
+from moe_plugin.megatron.compat.latent_experts import latent_projections
 
 HIDDEN, WIDTH, SHARED, EXPERTS, TOP_K, HEADS, VOCABULARY, LENGTH = 16, 12, 8, 8, 2, 2, 32, 16
 _layout = {}
@@ -88,7 +89,8 @@ class Norm(torch.nn.RMSNorm):
 def moe_layer(config, options=None, router="auto"):
     """The MoE layer alone: stock, or ours with `options`."""
     spec = get_moe_module_spec(use_te=False, num_experts=config.num_moe_experts, moe_grouped_gemm=False)
-    layer = (spec if options is None else install(spec, options, router=router))(config=config)
+    with latent_projections(config):  # Stock needs Transformer Engine for them.
+        layer = (spec if options is None else install(spec, options, router=router))(config=config)
     layer.set_layer_number(1)
     return layer.to(device())
 

@@ -33,6 +33,7 @@ TANH_BOUNDS = [
     {"activation_func_tanh_clamp_scale": 1.5, "activation_func_tanh_clamp_scale_linear": 2.0},
     {"activation_func_tanh_clamp_scale": 1.5, "activation_func": squared_relu, "gated_linear_unit": False},
 ]
+NEWER = [{"moe_latent_size": 8, "moe_use_norm_before_up_proj": True}, {"moe_router_score_function": "sqrtsoftplus"}]
 SETTINGS = [
     {"moe_shared_expert_intermediate_size": None},
     {"moe_router_pre_softmax": True, "moe_router_topk_scaling_factor": 2.5, "moe_aux_loss_coeff": 3.0},
@@ -56,6 +57,9 @@ SETTINGS = [
     *({"activation_func": f, "gated_linear_unit": False} for f in (F.silu, F.gelu, F.relu, squared_relu)),
     {"add_bias_linear": True, "moe_shared_expert_intermediate_size": None},
     {"moe_apply_probs_on_input": True, "moe_router_topk": 1} | SIGMOID,
+    {"moe_latent_size": 8, "moe_aux_loss_coeff": 3.0},
+    {"moe_latent_size": 8, "add_bias_linear": True, "moe_shared_expert_intermediate_size": None},
+    *(NEWER if hasattr(TransformerConfig, "moe_use_norm_before_up_proj") else ()),
     CAPACITY | {"moe_aux_loss_coeff": 3.0},
     CAPACITY | {"moe_token_drop_policy": "position", "moe_pad_expert_input_to_capacity": True},
 ]

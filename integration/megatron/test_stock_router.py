@@ -13,7 +13,6 @@ from integration.megatron.parity import RECOMPUTE, STOCK_SIGMOID, Trial, balance
 from integration.megatron.training import make_batch
 from moe_plugin import ConfigError, Step
 from moe_plugin.megatron import config_from_megatron
-from moe_plugin.megatron.compat.versions import FLEX_TAKES_INDICES
 from tests.compare import assert_close
 from tests.oracle import SCOPES
 
@@ -65,21 +64,16 @@ def flex_is_told_only_the_kept_routes(backend):
     assert dropped > 0
 
 
-def other_selections_keep_stocks_mathematics(kind):
+def sinkhorn_keeps_stocks_mathematics():
     start(expert=2)
-    settings = {"moe_router_load_balancing_type": kind, "moe_z_loss_coeff": 0.1}
-    inputs = {}
-    if kind == "hash":
-        settings = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 32, "moe_aux_loss_coeff": 1.0}
-        inputs = {"input_ids": torch.arange(2 * LENGTH).view(2, LENGTH)}
-    config = megatron_config(**settings)
+    config = megatron_config(moe_router_load_balancing_type="sinkhorn", moe_z_loss_coeff=0.1)
     stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, experts="megatron"))
     ours.load_state_dict(stock.state_dict())
     seed(torch.distributed.get_rank())
     x, step = torch.randn(LENGTH, 2, HIDDEN), Step(ours)
     step.begin()
     for layer in (stock, ours):
-        layer(x, **inputs)[0].square().mean().backward()
+        layer(x)[0].square().mean().backward()
     (report,) = step.end().values()
     assert type(ours.router) is TopKRouter and report.requested.sum() == 2 * 2 * LENGTH * TOP_K
     for (name, mine), theirs in zip(ours.named_parameters(), stock.parameters(), strict=True):
@@ -118,14 +112,12 @@ CASES = [
     (capacity_before, "alltoall", "ours", "expert", 2),
     (flex_is_told_only_the_kept_routes, "deepep"),
     (flex_is_told_only_the_kept_routes, "hybridep"),
-    (other_selections_keep_stocks_mathematics, "sinkhorn"),
+    (sinkhorn_keeps_stocks_mathematics,),
     (either_router_loads_what_the_other_saved,),
     (every_scope, "ours", True, "none"),
     (every_scope, "stock", True, "none"),
     (capacity_before, "allgather", "ours", "rank", 1),
 ]
-if FLEX_TAKES_INDICES:  # Only 0.21 has these two.
-    CASES += [(other_selections_keep_stocks_mathematics, kind) for kind in ("hash", "quantile_balancing")]
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from moe_plugin.balancing.losses import loss_and_gradient, switch
 from moe_plugin.balancing.quantile import Quantile
 from moe_plugin.balancing.report import LayerReport, Observer
 from moe_plugin.balancing.scopes import Microbatch, Scopes
-from moe_plugin.config import Balance, MoEConfig
+from moe_plugin.config import Balance, Bias, MoEConfig
 from moe_plugin.config.schedules import value_at
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, group_size
@@ -47,7 +47,7 @@ class Balancer(SelectionBias):
     watch_only = False  # The host applies the losses and moves the bias, and the options only describe them.
 
     def __init__(self, options: MoEConfig, host: Host | None = None) -> None:
-        super().__init__(options)
+        super().__init__(applicable(options))
         self.host, self.handle = host or Host(), Handle(self)
         self.name: str | None = None  # The layer's name in reports, if that is not its path in the model.
         self.observer: Observer | None = None
@@ -256,13 +256,13 @@ class Balancer(SelectionBias):
             scores = selection_scores(*microbatch.selected_on)
             counters.statistic.add_(controller.statistic(scores, self.bias, microbatch.experts))
 
-    # Called by `Step` alone.
+    # Called by `Step` alone, once the model is built.
 
     def balance_with(self, changes: Mapping[str, Any]) -> Balance:
         return dataclasses.replace(self.options.balance, **changes)
 
     def configure(self, **changes: Any) -> None:
-        previous, self._options = self.options, dataclasses.replace(self.options, **changes)
+        previous, self._options = self.options, applicable(dataclasses.replace(self.options, **changes))
         self._loss, self._agreed_ranks = registry.balance_losses[self.options.balance.loss], 1
         if previous.bias.controller != self.options.bias.controller:
             self._build_controller()
@@ -349,6 +349,11 @@ class Balancer(SelectionBias):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget_step()
+
+
+def applicable(options: MoEConfig) -> MoEConfig:
+    """No loss and no bias can move a hash layer's routes. So one config, or one callback, can serve a whole model."""
+    return dataclasses.replace(options, balance=Balance(), bias=Bias()) if options.hash_vocab_size else options
 
 
 def _trained_weight(router: Any) -> Tensor | None:

@@ -1,7 +1,8 @@
 """The layer's options. Nothing here imports PyTorch.
 
 Shape legend for the whole package: T tokens, H model width, N experts, K experts a token, I expert width,
-E experts on this rank, S rows that this rank's experts receive, J routes a row.
+L the width of the experts' rows (H, unless they are latent), V the vocabulary, E experts on this rank,
+S rows that this rank's experts receive, J routes a row.
 """
 
 from dataclasses import field, fields
@@ -190,6 +191,14 @@ class MoEConfig(Options):
         activation_cap: The soft bound cap · tanh(x / cap) on the gate of `situ_glu`, which needs it, or on an ungated
             activation's input.
         activation_up_cap: The same bound on the up values of `situ_glu`.
+        linear_bias: Give the router, the routed experts and the latent projections a learned bias. The shared expert
+            gets none.
+        latent_size: L. Tokens are projected down to this width before dispatch, and the routed experts' sum back up.
+            The router and the shared expert still see the whole token.
+        latent_norm: Put an RMSNorm on that sum, before it is projected up.
+        latent_norm_eps: That norm's epsilon.
+        hash_vocab_size: V. It makes this a hash layer, which looks each token id's experts up in a table, and so has
+            no use for `balance`, `bias` and the groups. In Megatron, `moe_num_hash_layers` decides this.
     """
 
     hidden_size: int
@@ -217,12 +226,21 @@ class MoEConfig(Options):
     activation_offset: float = 0.0
     activation_cap: float | None = None
     activation_up_cap: float | None = None
+    linear_bias: bool = False
+    latent_size: int | None = None
+    latent_norm: bool = False
+    latent_norm_eps: float = 1e-5
+    hash_vocab_size: int | None = None
 
     def check(self) -> None:
         self.require_range("hidden_size", 1, MAX_WIDTH)
         self.require_range("expert_width", 1, MAX_WIDTH)
         self.require_range("shared_width", 0, MAX_WIDTH)
         self.require("shared_gate", self.shared_width > 0 or not self.shared_gate, "needs a shared_width above 0.")
+        self.require_range("latent_size", 1, MAX_WIDTH)
+        self.require("latent_norm", bool(self.latent_size) or not self.latent_norm, "needs <section>latent_size.")
+        self.require("latent_norm_eps", self.latent_norm_eps > 0, "must be above 0.")
+        self.require_range("hash_vocab_size", 1, MAX_ROUTES // MAX_TOP_K)
         self._check_selection()
         check_schedule(self, "z_loss_coeff")
         if isinstance(self.merge, str):
@@ -327,6 +345,11 @@ class MoEConfig(Options):
     def has_schedule(self) -> bool:
         """Whether a coefficient or the bias rate changes with the step."""
         return any(isinstance(value, tuple) for value in (*self.loss_terms.values(), self.bias.rate))
+
+    @property
+    def row_width(self) -> int:
+        """L: the width of the rows that dispatch moves, and that the routed experts take and give."""
+        return self.latent_size or self.hidden_size
 
     @property
     def gated(self) -> bool:

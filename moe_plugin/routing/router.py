@@ -19,6 +19,7 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.initialization import fill_normal
 from moe_plugin.routing.attach import balanced, call_context
 from moe_plugin.routing.autograd import FusedRoute, Selection, anchor_for
+from moe_plugin.routing.hashing import check_table, look_up, round_robin
 from moe_plugin.routing.recording import Recording, Replay
 from moe_plugin.routing.scores import Scores, score_function
 from moe_plugin_kernels import library
@@ -34,12 +35,18 @@ class RequestedRoutes:
 
 
 class Router(nn.Module):
-    """Scores the experts with `weight [N,H]`, and selects each token's best."""
+    """Scores the experts with `weight [N,H]`, and selects each token's best, or in a hash layer looks them up."""
+
+    bias: Tensor | None
+    tid2eid: Tensor
 
     def __init__(self, options: MoEConfig, host: Host | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(options.num_experts, options.hidden_size))
+        self.bias = nn.Parameter(torch.empty(options.num_experts)) if options.linear_bias else None
         self.balancer = Balancer(options, host)
+        if options.hash_vocab_size:
+            self.register_buffer("tid2eid", round_robin(options, self.weight.device))
         self.recording: Recording | Replay | None = None
         self.handle = Handle(self)
         self._score = score_function(options.score)
@@ -52,25 +59,43 @@ class Router(nn.Module):
 
     def reset_parameters(self) -> None:
         fill_normal(self.weight)
+        if self.options.linear_bias:
+            nn.init.zeros_(self.get_parameter("bias"))
+        if self.options.hash_vocab_size:
+            self.tid2eid.copy_(round_robin(self.options, self.tid2eid.device))
 
     def forward(
-        self, x: Tensor, padding: Tensor | None = None, documents: Documents | None = None, *, zeroed: bool = False
+        self,
+        x: Tensor,
+        padding: Tensor | None = None,
+        documents: Documents | None = None,
+        *,
+        zeroed: bool = False,
+        input_ids: Tensor | None = None,
     ) -> Any:
         """`x [T,H]`. `padding [T]` is True at tokens that request nothing; the caller may have `zeroed` their rows."""
         if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
         with torch.autocast(x.device.type, enabled=False):
-            return self._request(self.logits(x), padding, documents)
+            logits = self.logits(x)
+            return self._request(logits, padding, documents, self.given_experts(logits, padding, input_ids))
 
     def logits(self, x: Tensor) -> Tensor:
-        return _WideLinear.apply(x, self.weight)
+        logits = _WideLinear.apply(x, self.weight)
+        return logits + self.bias if self.options.linear_bias else logits
 
-    def _request(self, logits: Tensor, padding: Tensor | None, documents: Documents | None) -> RequestedRoutes:
+    def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
+        """`[T,K]` int64, if something other than the best scores decides."""
+        return look_up(self.tid2eid, input_ids, padding) if self.options.hash_vocab_size else None
+
+    def _request(
+        self, logits: Tensor, padding: Tensor | None, documents: Documents | None, given: Tensor | None
+    ) -> RequestedRoutes:
         backend = row_backend(self.options, logits) if logits.dtype == torch.float32 else "torch"
         key, rule, context = self.handle.key, self._rule, call_context(self)
 
         def select(values: Tensor) -> Selection:
-            return _select(key, values, padding, rule.top_k, backend, *context)
+            return _select(key, values, padding, given, rule.top_k, backend, *context)
 
         if isinstance(self._score, str):
             anchor = anchor_for(self.balancer, self.training, logits.requires_grad)
@@ -83,7 +108,13 @@ class Router(nn.Module):
         return RequestedRoutes(experts, weights, ticket)
 
     def select(
-        self, values: Tensor, padding: Tensor | None, backend: str, checkpoints: Checkpoints, may_train: bool
+        self,
+        values: Tensor,
+        padding: Tensor | None,
+        given: Tensor | None,
+        backend: str,
+        checkpoints: Checkpoints,
+        may_train: bool,
     ) -> Selection:
         """Run the router's kernel on `values [T,N]`: the logits, or a registered function's affinities."""
         balancer, fused = self.balancer, isinstance(self._score, str)
@@ -92,7 +123,10 @@ class Router(nn.Module):
             rule = self._rule._replace(mass=balancer.sums_scores, z="z" in self.options.loss_terms)
         else:
             rule = self._rule._replace(score="topk_softmax")  # This adds the bias to the kernel's input as it is.
+        if self.options.hash_vocab_size:
+            check_table(self.tid2eid, self.options.num_experts)
         forced = self._forced(call, values, padding, checkpoints.recomputing, prepass)
+        forced = given if forced is None else forced
         experts, weights, counts, sums = library.route(values, balancer.bias, padding, forced, *rule, backend)
         if checkpoints.regions:
             call.experts = experts.clone()
@@ -121,7 +155,9 @@ class Router(nn.Module):
         return self.recording.take(shape, padding, values.device, prepass)
 
 
-def _selection_shapes(key: Tensor, values: Tensor, padding: Tensor | None, top_k: int, *_: Any) -> Selection:
+def _selection_shapes(
+    key: Tensor, values: Tensor, padding: Tensor | None, given: Tensor | None, top_k: int, *_: Any
+) -> Selection:
     tokens, size = values.shape
     return (
         values.new_empty(tokens, top_k, dtype=torch.int64),
@@ -137,6 +173,7 @@ def _select(
     key: Tensor,
     values: Tensor,
     padding: Tensor | None,
+    given: Tensor | None,
     top_k: int,
     backend: str,
     may_train: bool,
@@ -146,7 +183,7 @@ def _select(
     checkpoints = Checkpoints(nested, compiled)
     # A recompute runs other operations than its forward here, which selective checkpointing must not see.
     with without_dispatch_modes() if checkpoints.non_reentrant else contextlib.nullcontext():
-        return Handle.owner(key).select(values, padding, backend, checkpoints, may_train)
+        return Handle.owner(key).select(values, padding, given, backend, checkpoints, may_train)
 
 
 def routers_in(model: Model) -> dict[str, Router]:

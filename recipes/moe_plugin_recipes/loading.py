@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from moe_plugin.config.fields import build
-from moe_plugin.config.presets import PRESET_KEYS, with_preset
+from moe_plugin.config.presets import keys_of_preset, with_preset
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin_recipes.recipe import Model, Recipe
 from moe_plugin_recipes.run_names import default_run_dir
@@ -42,8 +42,9 @@ def load_recipe(name: str, overrides: Sequence[str] = (), base: Recipe | None = 
     """
     try:
         tree = typing.cast(DictConfig, OmegaConf.create(recipe_yaml(base))) if base else parse_recipe(name)
-        if any(o.startswith("moe.preset=") and o != "moe.preset=null" for o in overrides):
-            _forget_conventions(tree)
+        presets = [o.partition("=")[2] for o in overrides if o.startswith("moe.preset=") and o != "moe.preset=null"]
+        if presets:
+            _forget_conventions(tree, presets[-1].strip("'\" "))
         overridden = {override: apply_override(tree, override) for override in overrides}
         values = _resolved(tree, Path(name).expanduser().parent.absolute())
     except MissingMandatoryValue as error:
@@ -98,10 +99,10 @@ def build_recipe(values: dict[str, Any]) -> Recipe:
     return build(Recipe, values)
 
 
-def _forget_conventions(tree: DictConfig) -> None:
+def _forget_conventions(tree: DictConfig, preset: str) -> None:
     """A preset on the command line wins over the file, as any override does."""
     if isinstance(moe := tree.get("moe"), DictConfig):
-        for key in moe.keys() & PRESET_KEYS:
+        for key in moe.keys() & keys_of_preset(preset, "moe."):
             del moe[key]
 
 

@@ -21,10 +21,12 @@ _MODEL_WEIGHT_KEYS = (
     *("qk_norm", "qkv_bias", "norm_eps", "tie_embeddings", "post_norm"),
 )
 # What these settings were in the first release, whose checkpoints and imports do not record them.
-UNRECORDED_POSITIONS = {"model.rope_fraction": 1, "model.rope_scaling": None}
+UNRECORDED = {"model.rope_fraction": 1, "model.rope_scaling": None}
+UNRECORDED |= {"moe.linear_bias": False, "moe.latent_size": None, "moe.latent_norm": False}
 _MOE_WEIGHT_KEYS = (
     *("num_experts", "top_k", "expert_width", "shared_width", "shared_gate", "activation"),
     *("score", "normalize", "num_groups", "group_top_k", "group_score_k"),
+    *("linear_bias", "latent_size", "latent_norm", "latent_norm_eps"),
 )
 
 
@@ -378,6 +380,12 @@ class Recipe(Options):
         self.require("run_dir", bool(self.run_dir.strip()) and "\0" not in self.run_dir, "must name a folder.")
         if self.moe.hidden_size != self.model.hidden_size:
             raise ConfigError(f"moe.hidden_size={self.moe.hidden_size} follows model.hidden_size; set that instead.")
+        if self.moe.hash_vocab_size:
+            fix = "needs token ids, which Megatron's GPTModel does not hand to its layers; leave it out."
+            raise ConfigError(fix, "moe.hash_vocab_size", self.moe.hash_vocab_size)
+        if self.moe.linear_bias and (self.moe.shared_width or self.parallel.expert_tensor > 1):
+            fix = "needs moe.shared_width=0 and parallel.expert_tensor=1 in Megatron; set those, or leave it out."
+            raise ConfigError(fix, "moe.linear_bias", True)
         self._check_layout()
         if self.tokens_per_rank * self.moe.top_k > MAX_ROUTES:
             raise ConfigError(

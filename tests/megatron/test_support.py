@@ -21,7 +21,6 @@ REFUSED = {
     "mlp_chunks_for_training": 2,
     "moe_enable_routing_replay": True,
     "moe_megakernel_backend": "mok",
-    "moe_num_hash_layers": 1,
     "moe_router_force_biased": 0.5,
     "moe_router_load_balancing_type": "sinkhorn",
     "moe_router_score_function": "tanh",
@@ -30,7 +29,7 @@ REFUSED = {
     "moe_virtual_expert_load_balance": True,
     "transformer_impl": "inference_optimized",
 }
-BOTH = {"moe_latent_size": 8, "moe_paged_stash": True}
+BOTH = {"moe_paged_stash": True}
 NEED_STOCK = {
     "dispatcher": BOTH
     | {

@@ -20,7 +20,7 @@ NEED_STOCK_PARTS = (
     "moe_shortcut_connection",
     "moe_virtual_expert_load_balance",
 )
-_AGAINST_OURS = (*NEED_STOCK_PARTS, "moe_enable_routing_replay", "moe_num_hash_layers", "moe_router_force_biased")
+_AGAINST_OURS = (*NEED_STOCK_PARTS, "moe_enable_routing_replay", "moe_router_force_biased")
 _AGAINST_BALANCING = ("moe_training_matches_inference", "use_inference_optimized_layers")
 
 
@@ -30,6 +30,11 @@ def choose_router(
     """`auto` takes ours, unless the job has a reason to keep Megatron's and `options` allow that."""
     if obstacles := against_balancing(options, config):
         raise ConfigError(f"Our balancing cannot honour Megatron's {obstacles[0]}; turn that off.")
+    if options.bias.in_use and (kind := translate.own_selection(config)):
+        raise ConfigError(
+            f"The selection bias would be a second way to balance the selection, beside Megatron's {kind}; drop the "
+            "bias, or set moe_router_load_balancing_type=none."
+        )
     against_ours, needs_ours = against_our_router(config), needs_our_router(options, config)
     if wanted == "ours" and against_ours:
         raise ConfigError(f"Our router cannot honour Megatron's {against_ours[0]}; turn that off, or keep Megatron's.")
@@ -47,13 +52,18 @@ def choose_router(
 
 def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
     """What the job has tuned in Megatron's router, though ours could run."""
-    return ["fusion"] * bool(keep_fusion and config.moe_router_fusion) + ["CUDA graph"] * graphs_router(config)
+    reasons = {
+        "fusion": keep_fusion and config.moe_router_fusion,
+        "CUDA graph": graphs_router(config),
+        "quantile estimator": translate.own_selection(config) == "quantile_balancing",  # Ours would select twice.
+    }
+    return [reason for reason, applies in reasons.items() if applies]
 
 
 def against_our_router(config: TransformerConfig) -> list[str]:
     args, obstacles = trainer_args(), settings_on(config, _AGAINST_OURS)
-    if config.moe_router_load_balancing_type in translate.SELECTING:
-        obstacles.append(f"moe_router_load_balancing_type={config.moe_router_load_balancing_type}")
+    if translate.own_selection(config) == "sinkhorn":
+        obstacles.append("moe_router_load_balancing_type=sinkhorn")
     # These look for Megatron's own router, and would record nothing.
     obstacles += settings_on(args, ("moe_routing_trace_path",))
     return obstacles + [f"tensor_metrics={name}" for name in option(args, "tensor_metrics") or () if "-router-" in name]
@@ -65,9 +75,9 @@ def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]
     needs = [f"{name}={getattr(options, name)}" for name in theirs if getattr(options, name) != theirs[name]]
     if options.scales.routed != (config.moe_router_topk_scaling_factor or 1.0):
         needs.append(f"a routed scale of {options.scales.routed:g}")
-    if options.bias.in_use and config.moe_router_load_balancing_type in translate.SELECTING:
-        needs.append(f"a second way to balance the selection, beside {config.moe_router_load_balancing_type}")
-    elif options.bias.in_use and config.moe_router_score_function == "softmax":
+    if options.linear_bias and not config.add_bias_linear:
+        needs.append("linear_bias without add_bias_linear")
+    if options.bias.in_use and config.moe_router_score_function == "softmax":
         needs.append("a selection bias under softmax, which it ignores")
     return needs
 

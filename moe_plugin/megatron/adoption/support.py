@@ -26,7 +26,7 @@ from moe_plugin.notices import log_once, warn_once
 STOCK_EXPERTS = ("megatron", "transformer_engine")
 
 # Megatron settings that, when on, rule out our dispatchers or our experts.
-_AGAINST_BOTH = (*NEED_STOCK_PARTS, "moe_latent_size", "moe_paged_stash")
+_AGAINST_BOTH = (*NEED_STOCK_PARTS, "moe_paged_stash")
 _SPLIT_BACKWARD = ("overlap_dispatch_backward_with_experts_wgrad", "overlap_moe_expert_parallel_comm")
 _AGAINST_DISPATCHERS = (
     *_AGAINST_BOTH,
@@ -81,7 +81,7 @@ def resolve(
     By default that is judged from the flags.
     """
     warn_of_unreviewed(config)
-    options = _with_megatrons_activation(options, config)
+    options = _with_megatrons_additions(_with_megatrons_activation(options, config), config)
     _check_shape(options, config)
     router = choose_router(options, config, router)
     _note_superseded(options, config)
@@ -197,6 +197,32 @@ def _with_megatrons_activation(options: MoEConfig, config: TransformerConfig) ->
     return dataclasses.replace(options, **theirs) if newer else options
 
 
+def _with_megatrons_additions(options: MoEConfig, config: TransformerConfig) -> MoEConfig:
+    """Nor need they repeat its biases and latent projections. They may add a bias or a norm, but not a width."""
+    options.require(
+        "latent_size",
+        options.latent_size in (None, config.moe_latent_size),
+        f"differs from Megatron's moe_latent_size={config.moe_latent_size}; make them equal.",
+    )
+    options.require(
+        "hash_vocab_size",
+        options.hash_vocab_size is None,
+        "is not an option in Megatron, where only HybridModel has hash layers; leave it out, and use its "
+        "moe_num_hash_layers.",
+    )
+    options.require(
+        "linear_bias",
+        config.add_bias_linear
+        or not options.linear_bias
+        or not (options.shared_width or (config.expert_tensor_parallel_size or 1) > 1),
+        "is refused by Megatron beside a shared expert or expert-tensor parallelism; drop one of the two.",
+    )
+    theirs = translate.additions_of(config)
+    return dataclasses.replace(
+        options, **{k: v for k, v in theirs.items() if getattr(options, k) == getattr(MoEConfig, k)}
+    )
+
+
 def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
     """Our options decide the mathematics. Say so where the job asked Megatron for something else."""
     selection, scale = translate.selection_of(config), config.moe_router_topk_scaling_factor
@@ -215,6 +241,7 @@ def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
         "moe_z_loss_coeff": config.moe_z_loss_coeff and translate.z_loss_of(config) != options.z_loss_coeff,
         "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias
         and translate.bias_of(config) != options.bias,
+        "quantile_balancing": translate.has_our_quantile_rule(config) and translate.bias_of(config) != options.bias,
     }
     if names := [name for name, differs in superseded.items() if differs]:
         warn_once(f"The MoEConfig takes the place of Megatron's {', '.join(names)}.")

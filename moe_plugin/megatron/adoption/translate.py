@@ -8,6 +8,7 @@ from megatron.core.activations import quick_gelu, squared_relu
 from megatron.core.fusions import fused_bias_geglu
 from megatron.core.transformer import TransformerConfig
 
+from moe_plugin.balancing.quantile import BINS
 from moe_plugin.config import Activation, Balance, BalanceLoss, Bias, MoEConfig, Scope
 from moe_plugin.config.merge import Scales
 from moe_plugin.errors import ConfigError
@@ -43,7 +44,7 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     """
     if not config.num_moe_experts:
         raise ConfigError("num_moe_experts is not set in Megatron's config, so there is no MoE layer to replace.")
-    settings = shape_of(config) | selection_of(config)
+    settings = shape_of(config) | selection_of(config) | additions_of(config)
     settings |= activation_of(config) or {}  # Only stock experts run another one, and they read theirs.
     settings |= {
         "merge": Scales(routed=config.moe_router_topk_scaling_factor or 1.0),
@@ -58,7 +59,14 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
 def mathematics_of(config: TransformerConfig) -> dict[str, Any]:
     """The settings from which a job's options are derived, to tell whether two configs give the same."""
     names = [name for name in vars(config) if name.startswith("moe_")]
-    names += ["hidden_size", "num_moe_experts", "activation_func", "gated_linear_unit", *ACTIVATION_SETTINGS.values()]
+    names += [
+        "add_bias_linear",
+        "hidden_size",
+        "num_moe_experts",
+        "activation_func",
+        "gated_linear_unit",
+        *ACTIVATION_SETTINGS.values(),
+    ]
     return {name: option(config, name) for name in names}
 
 
@@ -71,6 +79,14 @@ def shape_of(config: TransformerConfig) -> dict[str, Any]:
         "shared_width": config.moe_shared_expert_intermediate_size or 0,
         "shared_gate": bool(config.moe_shared_expert_intermediate_size and config.moe_shared_expert_gate),
     }
+
+
+def additions_of(config: TransformerConfig) -> dict[str, Any]:
+    """The options for the weights that only some jobs' layers have, if this one has them."""
+    additions = {"linear_bias": config.add_bias_linear, "latent_size": config.moe_latent_size}
+    if option(config, "moe_use_norm_before_up_proj"):
+        additions |= {"latent_norm": True, "latent_norm_eps": config.layernorm_epsilon}
+    return {name: value for name, value in additions.items() if value}
 
 
 def selection_of(config: TransformerConfig) -> dict[str, Any]:
@@ -114,7 +130,29 @@ def megatron_activation(options: MoEConfig) -> dict[str, Any]:
     return settings
 
 
+def has_our_quantile_rule(config: TransformerConfig) -> bool:
+    """Megatron's `global_batch` estimator is our quantile controller, if it has as many bins."""
+    estimator = (
+        option(config, "moe_router_quantile_balancing_estimation_scope"),
+        option(config, "moe_router_qb_num_bins"),
+    )
+    return _balancing_type(config) == "quantile_balancing" and estimator == ("global_batch", BINS)
+
+
+def own_selection(config: TransformerConfig) -> str | None:
+    """The job's way to balance the selection itself, if only Megatron's code has it."""
+    kind = _balancing_type(config)
+    return kind if kind in SELECTING and not has_our_quantile_rule(config) else None
+
+
+def _balancing_type(config: TransformerConfig) -> Any:
+    kinds = option(config, "moe_router_load_balancing_type")  # The trainer's arguments may hold a list of one.
+    return kinds[0] if isinstance(kinds, list) and len(kinds) == 1 else kinds
+
+
 def bias_of(config: TransformerConfig) -> Bias:
+    if has_our_quantile_rule(config):
+        return Bias(controller="quantile")
     if not config.moe_router_enable_expert_bias:
         return Bias()
     return Bias(rate=config.moe_router_bias_update_rate, frozen=config.moe_router_bias_update_rate == 0)

@@ -11,7 +11,7 @@ from moe_plugin.megatron.adoption.choice import Adoption
 from moe_plugin.megatron.adoption.dispatcher import describe_dispatcher
 from moe_plugin.megatron.adoption.experts import describe_kernels
 from moe_plugin.megatron.adoption.router import needs_our_router, reasons_to_keep
-from moe_plugin.megatron.compat.versions import settings_on
+from moe_plugin.megatron.compat.versions import option, settings_on
 
 
 def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
@@ -96,7 +96,7 @@ def _held_back(adoption: Adoption, part: str) -> str:
 
 def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]:
     def flags(*names: str) -> str:
-        values = {name: getattr(config, name) for name in names}
+        values = {name: option(config, name) for name in names}
         words = (
             f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
             for name, value in values.items()
@@ -118,6 +118,13 @@ def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]
     for key, setting in translate.ACTIVATION_SETTINGS.items():
         if getattr(ours, key):
             rows.append((flags(setting), fields("activation", key)))
+    if ours.latent_size:
+        rows.append((flags("moe_latent_size", "moe_use_norm_before_up_proj"), fields("latent_size", "latent_norm")))
+    if ours.linear_bias:
+        rows.append(("no --disable-bias-linear", fields("linear_bias")))
+    rows.append((flags("moe_num_hash_layers"), "hash layers, which get no balance loss and no bias"))
+    if translate.has_our_quantile_rule(config):
+        rows.append((flags("moe_router_quantile_balancing_estimation_scope"), fields("bias.controller")))
     if config.moe_router_enable_expert_bias:
         rows.append((flags("moe_router_bias_update_rate"), fields("bias.rate")))
     for (kind, coeff), loss in zip(translate.stock_losses(config).items(), ours.balance.losses, strict=True):

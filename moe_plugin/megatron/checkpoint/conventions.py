@@ -17,6 +17,7 @@ from moe_plugin.config.fields import Options, build
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
+from moe_plugin.megatron.adoption.translate import has_our_quantile_rule
 from moe_plugin.megatron.compat.versions import option, trainer_args
 
 KEY, VERSION = "moe_plugin", 1
@@ -57,7 +58,7 @@ def of_stock(settings: Any) -> Conventions:
         normalize=not before if score == "softmax" else settings.moe_router_topk > 1,
         routed_scale=option(settings, "moe_router_topk_scaling_factor") or 1,
         shared_scale=1,
-        biased=bool(option(settings, "moe_router_enable_expert_bias")),
+        biased=bool(option(settings, "moe_router_enable_expert_bias")) or has_our_quantile_rule(settings),
         stacked_experts=False,
     )
 

@@ -20,19 +20,25 @@ def intercept_routing(router: Any, wrapper: Callable[..., Any] | None) -> None:
         router.routing = _Intercepted(wrapper, router.routing)
 
 
-def turn_off_stock_balancing(router: Any, needs_bias: bool) -> None:
+def turn_off_stock_balancing(router: Any, needs_bias: bool, keeps_selection: bool) -> None:
     """Stop one stock router's balance losses, z-loss and bias update. It goes on selecting with its bias.
 
     All versions: the config is shared with the trainer, whose logs and checkpoints must go on describing the job.
     """
-    if router.routing_type not in ("sinkhorn", "quantile_balancing"):  # Those are ways to select, and have no loss.
+    if not keeps_selection:  # Sinkhorn and the quantile estimators are ways to select, and have no loss.
         router.routing_type = "none"
+        router.qb_histogram = None
     router.apply_z_loss = _without_z_loss
     router.enable_expert_bias = False  # Its counts stay at zero, for which `finalize_model_grads` moves no bias.
     if needs_bias and router.expert_bias is None and not getattr(router, "is_hash_layer", False):
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else "cpu"
         del router.expert_bias
         router.register_buffer("expert_bias", torch.zeros(len(router.weight), dtype=torch.float32, device=device))
+
+
+def widen_router_state(router: Any) -> None:
+    """Undo a 16-bit cast of a stock router's biases. 0.21 does so in a private method, which its `forward` calls."""
+    router._maintain_float32_expert_bias()
 
 
 def _without_z_loss(logits: Any, padding_mask: Any = None) -> Any:

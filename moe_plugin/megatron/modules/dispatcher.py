@@ -1,6 +1,5 @@
 """Our dispatchers behind Megatron's six-stage dispatcher interface."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,12 +23,11 @@ class _InFlight:
 
     transfer: Transfer
     shape: torch.Size
-    shared: Tensor | None
     sorted_for_stock: SlotOrder | None = None
 
 
 class DispatcherAdapter(MoETokenDispatcher):
-    """`shared` computes the scaled shared expert, if there is one. It runs while the rows are in flight."""
+    """The rows leave in the first stage, and arrive in the third."""
 
     def __init__(
         self,
@@ -37,11 +35,10 @@ class DispatcherAdapter(MoETokenDispatcher):
         pg_collection: ProcessGroupCollection,
         transport: Transport,
         router: Any,  # ours or stock; it holds the `ticket` of its latest call
-        shared: Callable[[Tensor], Tensor | None],
         experts: nn.Module,
     ) -> None:
         super().__init__(config=config, pg_collection=pg_collection)
-        self._transport, self._router, self._shared, self._experts = transport, router, shared, experts
+        self._transport, self._router, self._experts = transport, router, experts
         self._in_flight: _InFlight | None = None
 
     def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +46,7 @@ class DispatcherAdapter(MoETokenDispatcher):
         x = tokens.reshape(-1, tokens.shape[-1])
         routes = RequestedRoutes(routing_map, probs, self._router.ticket)
         transfer = self._transport.start(x, routes, tokens.shape[:-1], self._experts)
-        self._in_flight = _InFlight(transfer, tokens.shape, self._shared(tokens))
+        self._in_flight = _InFlight(transfer, tokens.shape)
         return x, probs
 
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,5 +79,4 @@ class DispatcherAdapter(MoETokenDispatcher):
     def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
         assert self._in_flight is not None
         done, self._in_flight = self._in_flight, None
-        routed = hidden_states.view(done.shape)
-        return routed if done.shared is None else routed + done.shared
+        return hidden_states.view(done.shape)

@@ -19,14 +19,17 @@ from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.router import RouterChoice, choose_router
 from moe_plugin.megatron.adoption.support import resolve
+from moe_plugin.megatron.adoption.translate import has_our_quantile_rule
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.compat.dispatchers import accept_missing_routes
+from moe_plugin.megatron.compat.latent_experts import latent_projections, require_latent_norm
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
 from moe_plugin.megatron.modules.experts import accept_other_names, class_of, with_our_kernels
 from moe_plugin.megatron.modules.registered import RegisteredExperts
 from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.megatron.modules.stock_router import balance_stock_router, number_stock_router
+from moe_plugin.megatron.modules.stock_selection import refresh_bin_bounds
 from moe_plugin.megatron.modules.tokens import PackingRelay
 
 
@@ -65,12 +68,14 @@ class PluginMoELayer(MoELayer):
             return stock
 
         parts = dataclasses.replace(submodules, router=build_router, experts=_experts(options, submodules))
-        built_with = config
-        if config.moe_shared_expert_overlap and not stock_dispatcher:
-            # Our dispatchers overlap it anyway, and this flag would leave its tensor collectives to Megatron's.
-            built_with = copy.copy(config)
-            built_with.moe_shared_expert_overlap = False
-        super().__init__(config=built_with, submodules=parts, pg_collection=groups, **kwargs)
+        with latent_projections(config):
+            super().__init__(config=_for_layer(config, options), submodules=parts, pg_collection=groups, **kwargs)
+        if options.latent_norm:
+            require_latent_norm(self, options.latent_norm_eps)
+        if has_our_quantile_rule(config):
+            refresh_bin_bounds(self.router)
+            self.router.register_state_dict_pre_hook(refresh_bin_bounds)
+        self._shared_output: Tensor | None = None  # from `preprocess` to `postprocess`
         if groups.expt_tp.size() != groups.tp.size():
             # Their replicas are then not the dense weights' replicas, which 0.16's own experts overlook.
             for parameter in self.experts.parameters():
@@ -85,8 +90,7 @@ class PluginMoELayer(MoELayer):
             self.set_layer_number(self.layer_number)
         self.transport = None if stock_dispatcher else Transport(options, groups.ep, groups.expt_tp)
         if self.transport is not None:
-            shared = self._scaled_shared
-            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router, shared, self.experts)
+            self.token_dispatcher = DispatcherAdapter(config, groups, self.transport, self.router, self.experts)
 
     @property
     def options(self) -> MoEConfig:
@@ -107,13 +111,40 @@ class PluginMoELayer(MoELayer):
             if self.check_checkpoints:
                 conventions.check_metadata(metadata, mine)
             conventions.record(metadata, mine)
+        if has_our_quantile_rule(self.config):  # Megatron's own router is saved without its hooks.
+            refresh_bin_bounds(self.router)
         return super().sharded_state_dict(prefix, sharded_offsets, metadata)
 
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         return self._scaled_shared(hidden_states) if self.transport is None else None
 
+    def preprocess(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = super().preprocess(hidden_states, *args, **kwargs)
+        if self.transport is not None:  # Our dispatchers have sent the rows off, and this runs while they travel.
+            self._shared_output = self._scaled_shared(hidden_states)
+        return result
+
+    def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Any:
+        if self.transport is not None:
+            shared_expert_output, self._shared_output = self._shared_output, None
+        return super().postprocess(output, shared_expert_output)
+
     def _scaled_shared(self, hidden_states: Tensor) -> Tensor | None:
         return self.scales.scaled_shared(super().shared_experts_compute(hidden_states))
+
+
+def _for_layer(config: TransformerConfig, options: MoEConfig) -> TransformerConfig:
+    """`config` itself, or a copy with what our options change for this layer alone."""
+    changes = {"add_bias_linear": options.linear_bias}
+    if options.linear_bias and not config.add_bias_linear:
+        changes["bias_dropout_fusion"] = False  # The grouped experts refuse it beside a bias.
+    if options.dispatcher != "megatron":
+        # Our dispatchers overlap it anyway, and this flag would leave its tensor collectives to Megatron's.
+        changes["moe_shared_expert_overlap"] = False
+    if any(bool(getattr(config, name)) != value for name, value in changes.items()):
+        config = copy.copy(config)
+        vars(config).update(changes)
+    return config
 
 
 def _is_engines(experts: Any) -> bool:

@@ -7,17 +7,21 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import apply_random_logits, apply_router_token_dropping
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
+from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.adoption.translate import own_selection
 from moe_plugin.megatron.compat.versions import option
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.microbatch import MicrobatchReader
+from moe_plugin.megatron.modules.stock_selection import add_stock_selection, select_as_stock
 from moe_plugin.megatron.modules.tokens import PackingRelay
 from moe_plugin.megatron.training.loop import MegatronHost
 from moe_plugin.routing.autograd import report_admission
+from moe_plugin.routing.hashing import round_robin
 from moe_plugin.routing.router import RequestedRoutes, Router
 from moe_plugin_kernels import count_slots
 
@@ -39,6 +43,7 @@ class PluginRouter(Router):
         config: TransformerConfig,
         pg_collection: ProcessGroupCollection,
         is_mtp_layer: bool = False,
+        hash_moe_layer_threshold: int | None = None,
         **_: Any,
     ) -> None:
         groups = TokenGroups(pg_collection.tp_cp, pg_collection.tp_dp_cp)
@@ -53,7 +58,14 @@ class PluginRouter(Router):
         self.ticket: Tensor | None = None  # The latest call's, since Megatron's stages pass on bare tensors.
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # `HybridModel` sets it.
-        self.bias = nn.Parameter(torch.empty(options.num_experts)) if config.add_bias_linear else None
+        self.is_hash_layer = False  # Megatron hands the token ids to a router that says so.
+        self._hash_layers = option(config, "moe_num_hash_layers") or 0
+        if hash_moe_layer_threshold is not None:  # `HybridModel` numbers its other layers too.
+            self._hash_layers = hash_moe_layer_threshold
+        self._packing: PackedSeqParams | None = None  # The running forward's.
+        self._selects_as_stock = own_selection(config) is not None
+        if self._selects_as_stock:
+            add_stock_selection(self, config, pg_collection)
         for parameter in self.parameters():
             if config.perform_initialization:
                 config.init_method(parameter)
@@ -69,21 +81,29 @@ class PluginRouter(Router):
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
         self.balancer.name = layer_name(self)
+        if layer_number <= self._hash_layers and not (self.is_mtp_layer or self.is_hash_layer):
+            self.is_hash_layer = True
+            self.balancer.configure(hash_vocab_size=self.config.hash_moe_vocab_size)
+            self.register_buffer("tid2eid", round_robin(self.options, self.weight.device))
 
     def forward(  # type: ignore[override]
         self,
         hidden: Tensor,
         padding_mask: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
+        input_ids: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, Tensor]:
-        """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding."""
+        """`hidden [s,b,H]`; `padding_mask [s,b]` is True at padding; `input_ids [b,s]`."""
         if (jitter := self.config.moe_input_jitter_eps) is not None:
             hidden = hidden * torch.empty_like(hidden).uniform_(1 - jitter, 1 + jitter)
         padding = None if padding_mask is None else self.reader.padding(padding_mask, hidden, self.training)
         documents = self.reader.documents(self.options, hidden, packed_seq_params)
         self.host.note_forward(self, hidden.shape[0] * hidden.shape[1], padding is not None)
-        routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents)
+        if self._selects_as_stock:
+            self._packing = packed_seq_params
+        input_ids = None if input_ids is None else input_ids.T
+        routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents, input_ids=input_ids)
         if self.options.dispatcher == "megatron":
             return self._dense(routes, hidden.shape[:-1])
         self.ticket = routes.ticket
@@ -91,8 +111,18 @@ class PluginRouter(Router):
 
     def logits(self, x: Tensor) -> Tensor:
         logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
-        logits = logits if self.bias is None else logits + self.bias
         return apply_random_logits(logits) if self.config.moe_router_force_load_balancing else logits
+
+    def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
+        if self.is_hash_layer:
+            forced_even = self.config.moe_router_force_load_balancing  # As in stock, this overrides the table.
+            return None if forced_even else super().given_experts(logits, padding, input_ids)
+        if self._selects_as_stock and padding is not None:
+            raise ConfigError(
+                "Megatron's quantile estimator would count padding. Ours does not: set "
+                "moe_router_quantile_balancing_estimation_scope=global_batch, with the default number of bins."
+            )
+        return select_as_stock(self, logits, self._packing) if self._selects_as_stock else None
 
     def _dense(self, routes: RequestedRoutes, shape: torch.Size) -> tuple[Tensor, Tensor]:
         assert routes.ticket is not None
@@ -138,7 +168,7 @@ def _to_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, _: 
     # Like stock, the checkpoint has a bias only if the job uses one. One that was loaded is never left out.
     bias = state.pop(f"{prefix}balancer.bias").detach()
     in_use = router.options.bias.in_use or router.config.moe_router_enable_expert_bias
-    if in_use or (not bias.is_meta and bias.any()):
+    if (in_use and not router.is_hash_layer) or (not bias.is_meta and bias.any()):
         state[prefix + BIAS_KEY] = bias
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from moe_plugin.balancing.balancer import Phase
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.balancing.scopes import Documents
-from moe_plugin.balancing.step import Step
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.adoption.translate import own_selection
 from moe_plugin.megatron.compat.patches import intercept_routing, turn_off_stock_balancing
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.microbatch import MicrobatchReader
@@ -128,7 +128,7 @@ def balance_stock_router(
     router: Any, options: MoEConfig, relay: PackingRelay | None, capacity: MapCapacity | None, is_mtp_layer: bool
 ) -> None:
     """Our losses and bias update take the place of stock's. The balancer becomes the router's child `balancer`."""
-    turn_off_stock_balancing(router, needs_bias=options.bias.in_use)
+    turn_off_stock_balancing(router, options.bias.in_use, keeps_selection=own_selection(router.config) is not None)
     host = MegatronHost(router.config, token_groups(router), is_mtp_layer)
     router.is_mtp_layer = is_mtp_layer  # 0.16's router is not told.
     router.balancer = AttachedBalancer(options, router, host, bias="expert_bias")
@@ -139,4 +139,4 @@ def number_stock_router(router: Any) -> None:
     """Once the router knows its layer, and with that whether it routes by a hash, which stock does not balance."""
     router.balancer.name = layer_name(router)
     if getattr(router, "is_hash_layer", False):
-        Step({"": router.balancer}).configure(balance={"coeff": 0, "extra": ()}, bias={"rate": 0, "frozen": False})
+        router.balancer.configure(hash_vocab_size=len(router.tid2eid))

@@ -20,6 +20,8 @@ def stock_settings(recipe: Recipe) -> dict[str, Any]:
         ("train.precision", "bf16", recipe.train.precision == "fp16"),
         ("moe.score", "softmax", moe.score not in ("softmax", "topk_softmax", "sigmoid")),
         ("moe.bias.controller", "sign", moe.bias.moves and moe.bias.controller != "sign"),
+        ("moe.latent_size", "null", moe.latent_size is not None),
+        ("moe.linear_bias", "false", moe.linear_bias),
         ("moe.balance.loss", "switch", balance.loss != "switch"),
         ("moe.merge", "olmo", bool(moe.shared_width) and moe.scales.shared != 1),
         ("moe.normalize", "true", sigmoid and moe.normalize != (moe.top_k > 1)),

@@ -62,6 +62,8 @@ class Architecture:
                 "moe.group_score_k": groups and sigmoid and group_score_k(recipe) != 2,
                 "moe.shared_width": moe.shared_width and not (sigmoid or self.gated_shared_expert),
                 "moe.shared_gate": moe.shared_gate and sigmoid,
+                "moe.linear_bias": moe.linear_bias,
+                "moe.latent_size": moe.latent_size,
             }
         for key in filter(blocked.get, blocked):
             yield f"{key}={str(functools.reduce(getattr, key.split('.'), recipe)).lower()}"

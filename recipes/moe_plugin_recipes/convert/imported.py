@@ -12,7 +12,7 @@ from moe_plugin_recipes.convert.shards import Shards
 from moe_plugin_recipes.convert.weights import SELECTION_BIAS, blocks, require_shapes
 from moe_plugin_recipes.data import DataConfig
 from moe_plugin_recipes.data.tokenizer import load_tokenizer
-from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
+from moe_plugin_recipes.recipe import UNRECORDED, Recipe
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def imported_settings(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if (version := manifest.get("version")) != IMPORT_VERSION or not isinstance(manifest.get("settings"), dict):
         raise ConfigError(f"{str(folder)!r} has import format {version}; upgrade moe-plugin, or import it again.")
-    return UNRECORDED_POSITIONS | manifest["settings"]
+    return UNRECORDED | manifest["settings"]
 
 
 def open_import(folder: Path, recipe: Recipe) -> Shards:

@@ -114,19 +114,31 @@ def _attention(recipe: Recipe) -> Iterator[Weight]:
 def _feed_forward(recipe: Recipe, layer: int, biased: bool) -> Iterator[Weight]:
     moe, width = recipe.moe, recipe.model.hidden_size
 
-    def mlp(ours: str, theirs: str, inner: int) -> Iterator[Weight]:
-        gate_up = {f"{theirs}.{kind}_proj.weight": inner for kind in (("gate", "up") if moe.gated else ("up",))}
-        yield Weight(f"{ours}.linear_fc1.weight", gate_up, (width,))
-        yield Weight(f"{ours}.linear_fc2.weight", {f"{theirs}.down_proj.weight": width}, (inner,))
+    def linear(ours: str, theirs: list[str], rows: int, columns: int, bias: bool) -> Iterator[Weight]:
+        yield Weight(f"{ours}.weight", {f"{name}.weight": rows for name in theirs}, (columns,))
+        if bias:
+            yield Weight(f"{ours}.bias", {f"{name}.bias": rows for name in theirs})
+
+    def mlp(ours: str, theirs: str, inner: int, outer: int = width, bias: bool = False) -> Iterator[Weight]:
+        gate_up = [f"{theirs}.{kind}_proj" for kind in (("gate", "up") if moe.gated else ("up",))]
+        yield from linear(f"{ours}.linear_fc1", gate_up, inner, outer, bias)
+        yield from linear(f"{ours}.linear_fc2", [f"{theirs}.down_proj"], outer, inner, bias)
 
     if layer < recipe.model.dense_layers:
         yield from mlp("mlp", "mlp", recipe.dense_width)
         return
-    yield Weight("mlp.router.weight", {"mlp.gate.weight": moe.num_experts}, (width,))
+    yield from linear("mlp.router", ["mlp.gate"], moe.num_experts, width, moe.linear_bias)
     if biased:
         yield Weight("mlp.router.expert_bias", {"mlp.gate.e_score_correction_bias": moe.num_experts})
     for expert in range(moe.num_experts):
-        yield from mlp(f"mlp.experts.{expert}", f"mlp.experts.{expert}", moe.expert_width)
+        yield from mlp(
+            f"mlp.experts.{expert}", f"mlp.experts.{expert}", moe.expert_width, moe.row_width, moe.linear_bias
+        )
+    if moe.latent_size:
+        yield from linear("mlp.fc1_latent_proj", ["mlp.fc1_latent_proj"], moe.latent_size, width, moe.linear_bias)
+        yield from linear("mlp.fc2_latent_proj", ["mlp.fc2_latent_proj"], width, moe.latent_size, moe.linear_bias)
+    if moe.latent_norm:
+        yield Weight("mlp.fc2_norm.weight", {"mlp.fc2_norm.weight": moe.row_width})
     if moe.shared_width:
         yield from mlp("mlp.shared_experts", "mlp.shared_expert", moe.shared_width)
     if moe.shared_gate:

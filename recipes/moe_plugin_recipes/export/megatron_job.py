@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from moe_plugin import ConfigError, MoEConfig
-from moe_plugin.megatron.adoption.translate import activation_of, megatron_activation, selection_of
+from moe_plugin.megatron.adoption.translate import activation_of, additions_of, megatron_activation, selection_of
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin_recipes.loading import apply_override, build_recipe
 from moe_plugin_recipes.recipe import Recipe
@@ -22,7 +22,7 @@ _MUST_BE_OFF = (
     *("add_bias_linear", "apply_layernorm_1p", "apply_residual_connection_post_layernorm", "attention_output_gate"),
     *("attn_logit_softcapping", "enable_mhc_connections", "experimental_attention_variant"),
     *("heterogeneous_layers_config_path", "hybrid_layer_pattern", "hybrid_override_pattern"),
-    *("layernorm_zero_centered_gamma", "moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers"),
+    *("layernorm_zero_centered_gamma", "moe_apply_probs_on_input", "moe_num_hash_layers"),
     *("moe_router_force_biased", "moe_router_force_load_balancing", "moe_shortcut_connection", "no_rope_freq"),
     *("qk_l2_norm", "rotary_interleaved", "softmax_scale", "use_mup", "window_attn_skip_freq"),
 )
@@ -190,6 +190,7 @@ def _moe(args: Arguments) -> dict[str, Any]:
         "shared_width": args.moe_shared_expert_intermediate_size or 0,
         "shared_gate": bool(args.moe_shared_expert_intermediate_size and args.moe_shared_expert_gate),
         **_activation(args),
+        **additions_of(args),
         "merge": {"routed": args.moe_router_topk_scaling_factor or 1},
     }
     if isinstance(args.moe_aux_loss_coeff, float):

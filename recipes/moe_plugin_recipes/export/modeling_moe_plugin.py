@@ -24,11 +24,12 @@ class MoePluginConfig(MistralConfig):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: Any, width: int) -> None:
+    def __init__(self, config: Any, width: int, routed: bool = False) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, width, bias=False) if config.gated_mlp else None
-        self.up_proj = nn.Linear(config.hidden_size, width, bias=False)
-        self.down_proj = nn.Linear(width, config.hidden_size, bias=False)
+        outer, bias = (routed and config.moe_latent_size) or config.hidden_size, routed and config.moe_bias
+        self.gate_proj = nn.Linear(outer, width, bias) if config.gated_mlp else None
+        self.up_proj = nn.Linear(outer, width, bias)
+        self.down_proj = nn.Linear(width, outer, bias)
         self.config, self.act_fn = config, ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -54,13 +55,14 @@ class Router(nn.Module):
         super().__init__()
         self.config = config
         self.weight = nn.Parameter(torch.randn(config.n_routed_experts, config.hidden_size) * config.initializer_range)
+        self.bias = nn.Parameter(torch.zeros(config.n_routed_experts)) if config.moe_bias else None
         self.register_buffer("e_score_correction_bias", torch.zeros(config.n_routed_experts, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`[tokens, hidden]` → logits `[tokens, experts]`, and the chosen experts' weights and ids `[tokens, K]`."""
         config = self.config
         with torch.autocast(x.device.type, enabled=False):
-            logits = x.float() @ self.weight.float().T
+            logits = x.float() @ self.weight.float().T + (0 if self.bias is None else self.bias)
         if config.scoring_func == "sigmoid":
             log_scores = nn.functional.logsigmoid(logits)
         elif config.scoring_func == "sqrtsoftplus":  # Far below zero, the softplus is eᶻ, and would underflow.
@@ -87,7 +89,13 @@ class MoE(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.gate = Router(config)
-        self.experts = nn.ModuleList(MLP(config, config.moe_intermediate_size) for _ in range(config.n_routed_experts))
+        self.experts = nn.ModuleList(
+            MLP(config, config.moe_intermediate_size, routed=True) for _ in range(config.n_routed_experts)
+        )
+        latent, eps, bias = config.moe_latent_size, config.moe_latent_norm_eps, config.moe_bias
+        self.fc1_latent_proj = nn.Linear(config.hidden_size, latent, bias) if latent else nn.Identity()
+        self.fc2_norm = Glm4MoeRMSNorm(latent, eps) if eps else nn.Identity()
+        self.fc2_latent_proj = nn.Linear(latent, config.hidden_size, bias) if latent else nn.Identity()
         width = config.shared_expert_intermediate_size
         self.shared_expert = MLP(config, width) if width else None
         self.shared_expert_gate = nn.Linear(config.hidden_size, 1, bias=False) if config.shared_expert_gate else None
@@ -96,10 +104,12 @@ class MoE(nn.Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.flatten(0, -2)
         _, weights, ids = self.gate(x)
-        out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, weights.dtype))
+        rows = self.fc1_latent_proj(x)
+        out = torch.zeros_like(rows, dtype=torch.promote_types(x.dtype, weights.dtype))
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
-            out.index_add_(0, tokens, self.experts[expert](x[tokens]) * weights[tokens, slots, None])
+            out.index_add_(0, tokens, self.experts[expert](rows[tokens]) * weights[tokens, slots, None])
+        out = self.fc2_latent_proj(self.fc2_norm(out.to(rows.dtype)))
         if self.shared_expert is not None:
             gate = 1 if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid()
             out = out + self.shared_scale * gate * self.shared_expert(x)

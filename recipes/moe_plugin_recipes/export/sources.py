@@ -18,7 +18,7 @@ from moe_plugin_recipes.convert.imported import (
 from moe_plugin_recipes.convert.weights import EMBEDDING, SELECTION_BIAS, Tensors, blocks, require_shapes
 from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe, job_tokenizer, newest_checkpoint, with_record
 from moe_plugin_recipes.loading import load_recipe
-from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
+from moe_plugin_recipes.recipe import UNRECORDED, Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 from moe_plugin_recipes.training.resume import STATE_KEY, warn_of_unknown_origin
 
@@ -69,7 +69,8 @@ def open_source(folder: Path, recipe_file: str | None) -> Source:
         raise ConfigError(f"{str(folder)!r} is not in a run folder; give its run's recipe.yaml with --recipe.")
     rows = max(weights.shapes.get(EMBEDDING, (0,))[0], source.recipe.model.vocab_size or 0)
     expected = ((weight.name, weight.shape) for block in blocks(source.recipe, rows) for weight in block)
-    require_shapes(weights, expected, "the job's flags" if arguments else "the recipe", rf"{SELECTION_BIAS}|^mtp\.")
+    optional = rf"{SELECTION_BIAS}|\.qb_bin_bounds$|^mtp\."  # The bounds serve only the bias's next update.
+    require_shapes(weights, expected, "the job's flags" if arguments else "the recipe", optional)
     return source
 
 
@@ -87,7 +88,7 @@ def _open_run(weights: Checkpoint, recipe: Recipe, metadata: dict) -> Source:
     folder = weights.folder
     # The run's own record shows whether recipe.yaml has been edited or swapped since.
     if saved := is_ours(folder) and read_trainer_state(folder).get(STATE_KEY):
-        settings = UNRECORDED_POSITIONS | saved["weights"] | saved["order"]
+        settings = UNRECORDED | saved["weights"] | saved["order"]
         require_settings(recipe.weight_settings | recipe.position_settings, settings, folder)
     else:
         recipe = _preferred(with_record(recipe, metadata), recipe)

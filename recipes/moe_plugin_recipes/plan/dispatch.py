@@ -38,7 +38,7 @@ class Dispatch:
     def __init__(self, job: Job) -> None:
         moe, parallel = job.recipe.moe, job.recipe.parallel
         self.job, self.ranks, self.top_k = job, parallel.expert, moe.top_k
-        self.row_bytes = job.element_bytes * moe.hidden_size
+        self.row_bytes = job.element_bytes * moe.row_width
         self.tokens = job.recipe.tokens_per_rank * parallel.expert_tensor
         self.max_tokens = (moe.capacity.max_tokens or job.recipe.tokens_per_rank) * parallel.expert_tensor
         self.budget: int | None = None
@@ -101,7 +101,7 @@ class Dispatch:
             return 0
         moe = self.job.recipe.moe
         count, width = moe.num_experts // self.ranks, moe.expert_width // self.job.recipe.parallel.expert_tensor
-        w1, w2 = (count, width * (2 if moe.gated else 1), moe.hidden_size), (count, moe.hidden_size, width)
+        w1, w2 = (count, width * (2 if moe.gated else 1), moe.row_width), (count, moe.row_width, width)
         return Layout(w1, w2, torch.float32 if self.job.element_bytes == 4 else torch.bfloat16).starts[-1]
 
     def link_bytes(self, name: str, rows: float) -> tuple[float, float]:

@@ -108,10 +108,12 @@ class _Blocks:
         return _Block(self.b * self.T * width * tensors, self.b * self.T * width * 2 + weight + self.rows)
 
     def _moe(self) -> _Block:
-        moe, parallel, b, H = self.moe, self.job.recipe.parallel, self.b, self.H
+        moe, parallel, b, H = self.moe, self.job.recipe.parallel, self.b, self.moe.row_width
         S, R, F = self.load.received, self.load.sorted, moe.expert_width // parallel.expert_tensor
         router = self.T * (4 * moe.num_experts + _ROUTE_BYTES * moe.top_k)  # with the logits
         shared = self._mlp(moe.shared_width).held + self.rows * moe.shared_gate
+        if moe.latent_size:  # The narrow tokens, and their sum before and after the norm.
+            shared += 2 * b * self.T * H + self._norm(H) * moe.latent_norm
         received = 0 if self.dispatcher == "local" and parallel.expert_tensor == 1 else b * S * H
         if moe.experts in ("auto", "triton", "grouped_mm", "torch"):
             halves = 2 if moe.gated else 1

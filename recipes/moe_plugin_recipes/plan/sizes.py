@@ -12,7 +12,7 @@ class LayerSize:
     norms: int
     attention: int  # cut by tensor parallelism, as is `mlp`
     mlp: int  # the dense MLP, or the shared expert
-    gates: int  # the router, and the shared expert's gate
+    gates: int  # whole on each rank: the router, the shared expert's gate and the latent projections
     experts: int
 
 
@@ -35,7 +35,11 @@ def layer_size(job: Job, layer: int) -> LayerSize:
         attention += H * latent.kv_down_width + latent.kv_lora_rank * up + model.heads * latent.v_head_dim * H
     if not job.is_moe(layer):
         return LayerSize(norms, attention, per_width * job.recipe.dense_width, 0, 0)
-    gates, experts = H * (moe.num_experts + moe.shared_gate), per_width * moe.expert_width * moe.num_experts
+    L, rows = moe.row_width, moe.expert_width * (2 if moe.gated else 1)
+    gates = H * (moe.num_experts + moe.shared_gate) + moe.num_experts * moe.linear_bias
+    if moe.latent_size:
+        gates += 2 * H * L + (H + L) * moe.linear_bias + L * moe.latent_norm
+    experts = moe.num_experts * (L * (rows + moe.expert_width) + (rows + L) * moe.linear_bias)
     return LayerSize(norms, attention, per_width * moe.shared_width, gates, experts)
 
 

@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.models.gpt import GPTModel
 
-_INTO_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
+_INTO_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight", "fc2_latent_proj.weight")
 
 
 def own_shards(model: GPTModel) -> list[ShardedTensor]:

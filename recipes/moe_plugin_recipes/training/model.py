@@ -88,6 +88,7 @@ def megatron_config(recipe: Recipe, on_gpu: bool, engine: bool) -> TransformerCo
         # Megatron refuses top-1 without this. Either way, the scores are the recipe's.
         moe_router_pre_softmax=moe.top_k == 1,
         moe_ffn_hidden_size=moe.expert_width,
+        moe_latent_size=moe.latent_size,
         moe_shared_expert_intermediate_size=moe.shared_width or None,
         moe_shared_expert_gate=moe.shared_gate,
         moe_layer_freq=[0] * model.dense_layers + [1] * (model.layers - model.dense_layers)

@@ -13,7 +13,7 @@ from moe_plugin.storage import damage
 from moe_plugin_recipes.convert.imported import imported_settings, is_import, open_import, warn_of_another_tokenizer
 from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.data import Corpus
-from moe_plugin_recipes.recipe import UNRECORDED_POSITIONS, Recipe
+from moe_plugin_recipes.recipe import UNRECORDED, Recipe
 from moe_plugin_recipes.training.folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ def warn_of_unknown_origin(recipe: Recipe, path: Path) -> None:
 
 def _warn_of_other_positions(recipe: Recipe, saved: Mapping[str, Any], path: Path) -> None:
     """A recipe that merely leaves one out would otherwise spoil the model without a word."""
-    saved = {**UNRECORDED_POSITIONS, **saved} if saved else {}
+    saved = {**UNRECORDED, **saved} if saved else {}
     for key, value in recipe.position_settings.items():
         if saved.get(key, value) != value and group_rank(world_group()) == 0:
             _log.warning(f"{key}={value} differs from the {saved[key]} of {str(path)!r}, which changes its outputs.")
@@ -150,8 +150,8 @@ def _warn_of_other_positions(recipe: Recipe, saved: Mapping[str, Any], path: Pat
 def _compare(path: Path, state: dict[str, Any], now: dict[str, dict[str, Any]], fix: str) -> None:
     for part, values in now.items():
         recorded = state.get(STATE_KEY, {}).get(part, {})
-        for key, saved in (UNRECORDED_POSITIONS | recorded if recorded and part == "order" else recorded).items():
-            if values[key] == saved:
+        for key, saved in (recorded and UNRECORDED | recorded).items():
+            if values.get(key, saved) == saved:
                 continue
             if key == "data":
                 raise OtherTokens(f"data.path gives other tokens than {str(path)!r} was trained on; {fix}.")

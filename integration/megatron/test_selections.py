@@ -1,0 +1,108 @@
+"""Hash layers and Megatron's quantile estimators follow stock over several steps, on our router and on Megatron's."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+
+from integration.cases import case_name, run_cases
+from integration.megatron.models import (
+    EXPERTS,
+    HIDDEN,
+    LENGTH,
+    TOP_K,
+    VOCABULARY,
+    gradients_by_stock_name,
+    megatron_config,
+    moe_layer,
+    seed,
+    start,
+)
+from integration.megatron.training import distributed
+from moe_plugin import ConfigError, Step
+from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron.adoption.choice import adopt
+from tests.compare import assert_close
+
+pytestmark = pytest.mark.skipif(not hasattr(TransformerConfig, "moe_num_hash_layers"), reason="needs Megatron 0.21")
+
+QUANTILE = {"moe_router_load_balancing_type": "quantile_balancing", "moe_router_score_function": "sigmoid"}
+POOLED = QUANTILE | {"moe_router_quantile_balancing_estimation_scope": "global_batch"}
+SELECTIONS = {
+    "hash": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY, "moe_aux_loss_coeff": 1.0}
+    | {"moe_router_score_function": "sqrtsoftplus", "moe_router_enable_expert_bias": True},
+    "by microbatch": QUANTILE | {"moe_router_quantile_balancing_ema": 0.3},
+    "pooled": POOLED,
+    "pooled in fewer bins": POOLED | {"moe_router_qb_num_bins": 50},
+    "pooled and latent": POOLED | {"moe_latent_size": 8, "moe_use_norm_before_up_proj": True},
+}
+
+
+def one_step(layer, wrapped, number, step=None):
+    """Two microbatches, and then the end of Megatron's step. The weights stay as they are."""
+    seed(10 * number + dist.get_rank())
+    wrapped.zero_grad_buffer()
+    MoEAuxLossAutoScaler.set_loss_scale(torch.tensor(0.5))
+    if step:
+        step.begin(2)
+    for x, ids in zip(torch.randn(2, LENGTH, 3, HIDDEN) + 0.5, torch.randint(VOCABULARY, (2, 3, LENGTH)), strict=True):
+        layer(x, input_ids=ids)[0].square().mean().backward()
+    finalize_model_grads([wrapped])
+    if step:
+        (report,) = step.end().values()
+        assert report.requested.sum() == 2 * 2 * 3 * LENGTH * TOP_K
+    state = {name: value for name, value in layer.state_dict().items() if "_extra_state" not in name}
+    return state | {f"gradient of {name}": value for name, value in gradients_by_stock_name(layer).items()}
+
+
+def follows_stock(name, router):
+    start(expert=2)
+    config = megatron_config(**SELECTIONS[name], moe_z_loss_coeff=0.1)
+    assert adopt(config).held_back == {}
+    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config), router)
+    assert type(ours.router).__name__ == {"ours": "PluginRouter", "megatron": "TopKRouter"}[router]
+    assert (type(ours.experts).__name__, ours.transport is None) == ("PluginSequentialMLP", False)
+    if name == "hash":
+        assert ours.router.tid2eid.equal(stock.router.tid2eid)
+        stock.router.tid2eid.copy_(torch.rand(VOCABULARY, EXPERTS).topk(TOP_K).indices)
+    ours.load_state_dict(stock.state_dict())
+    assert ours.sharded_state_dict().keys() == stock.sharded_state_dict().keys()
+    wrapped = [distributed([layer])[0] for layer in (stock, ours)]
+    for number in range(3):
+        expected, actual = one_step(stock, wrapped[0], number), one_step(ours, wrapped[1], number, Step(ours))
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_close(actual[key].double(), expected[key].double(), name=f"{key} in step {number}")
+    assert name == "hash" or expected["router.qb_beta" if name == "by microbatch" else "router.expert_bias"].any()
+    stock.load_state_dict(ours.state_dict())
+
+
+def only_the_pooled_estimator_takes_padding(router):
+    start(expert=2)
+    x, padding = torch.randn(LENGTH, 2, HIDDEN), torch.arange(LENGTH) >= torch.tensor([[LENGTH], [5]])
+    config = megatron_config(**POOLED)
+    step = Step(layer := moe_layer(config, config_from_megatron(config), router))
+    step.begin()
+    layer(x, padding_mask=padding)[0].sum().backward()
+    assert next(iter(step.end().values())).requested.sum() == 2 * (LENGTH + 5) * TOP_K
+    assert layer.state_dict()["router.expert_bias"].any()
+    config = megatron_config(**QUANTILE)
+    with pytest.raises((ConfigError, AssertionError), match="padding"):
+        moe_layer(config, config_from_megatron(config), router)(x, padding_mask=padding)
+
+
+ROUTERS = ("ours", "megatron")
+CASES = [(follows_stock, name, router) for name in SELECTIONS for router in ROUTERS]
+CASES += [(only_the_pooled_estimator_takes_padding, router) for router in ROUTERS]
+
+
+@pytest.fixture(scope="module")
+def faults():
+    return dict(zip(CASES, run_cases(2, CASES), strict=True))
+
+
+@pytest.mark.parametrize("case", CASES, ids=case_name)
+def test_on_two_ranks(faults, case):
+    assert faults[case] is None, faults[case]
