@@ -156,28 +156,6 @@ def reset_experts(module: Any, first_expert: int) -> None:
         module.reset_parameters()
 
 
-class LatentProjections(nn.Module):
-    """`down` takes tokens to the routed experts' width, and `up` takes their sum back, after `norm`."""
-
-    def __init__(self, config: MoEConfig) -> None:
-        super().__init__()
-        self.down = nn.Linear(config.hidden_size, config.row_width, config.linear_bias)
-        self.norm = nn.RMSNorm(config.row_width, config.latent_norm_eps) if config.latent_norm else None
-        self.up = nn.Linear(config.row_width, config.hidden_size, config.linear_bias)
-
-    def reset_parameters(self) -> None:
-        for linear in (self.down, self.up):
-            fill_normal(linear.weight)
-            if linear.bias is not None:
-                nn.init.zeros_(linear.bias)
-        if self.norm is not None:
-            self.norm.reset_parameters()
-
-    def back(self, routed: Tensor) -> Tensor:
-        """`[T,L]` → `[T,H]`. Under autocast the norm computes in its weight's dtype."""
-        return self.up(routed if self.norm is None else self.norm(routed.to(self.norm.weight.dtype)))
-
-
 class SharedExpert(nn.Module):
     """All shared experts as one MLP of their total width, with an optional learned gate `[1,H]`."""
 

@@ -16,8 +16,9 @@ from moe_plugin.config.merge import Scales
 from moe_plugin.dispatch.local import InPlace
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
-from moe_plugin.experts import Experts, LatentProjections, SharedExpert, build_experts, reset_experts
+from moe_plugin.experts import Experts, SharedExpert, build_experts, reset_experts
 from moe_plugin.groups import group_rank, group_size
+from moe_plugin.initialization import fill_normal
 from moe_plugin.routing.router import Router
 
 # A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
@@ -38,9 +39,9 @@ class MoE(nn.Module):
         experts.w1            [E,2I,L], where L is latent_size, or else H
         experts.w2            [E,L,I]
         router.bias, experts.b1, experts.b2   [N], [E,2I] and [E,L], with linear_bias
-        latent.down.weight    [L,H], with latent_size; with linear_bias also latent.down.bias
-        latent.up.weight      [H,L], likewise
-        latent.norm.weight    [L], with latent_norm
+        latent_down.weight    [L,H], with latent_size; with linear_bias also latent_down.bias
+        latent_up.weight      [H,L], likewise
+        latent_norm.weight    [L], with latent_norm
         shared.w1             [2·shared_width,H], with a shared expert
         shared.w2             [H,shared_width], likewise
         shared.gate           [1,H], with shared_gate
@@ -66,7 +67,10 @@ class MoE(nn.Module):
         self.experts: Any = build_experts(config, count, self.first_expert)
         self.shared = SharedExpert(config) if config.shared_width else None
         if config.latent_size:
-            self.latent = LatentProjections(config)
+            self.latent_down = nn.Linear(config.hidden_size, config.latent_size, config.linear_bias)
+            self.latent_up = nn.Linear(config.latent_size, config.hidden_size, config.linear_bias)
+        if config.latent_norm:
+            self.latent_norm = nn.RMSNorm(config.row_width, config.latent_norm_eps)
         self.reset_parameters()
         if group_size(expert_group) > 1:
             self.register_state_dict_post_hook(_mark_expert_slices)
@@ -91,8 +95,12 @@ class MoE(nn.Module):
         if self.shared is not None:
             self.shared.reset_parameters()
         reset_experts(self.experts, self.first_expert)
-        if self.config.latent_size:
-            self.latent.reset_parameters()
+        for linear in (self.latent_down, self.latent_up) if self.config.latent_size else ():
+            fill_normal(linear.weight)
+            if linear.bias is not None:
+                linear.bias.zero_()
+        if self.config.latent_norm:
+            self.latent_norm.reset_parameters()
 
     def spread_experts(self, group: dist.ProcessGroup) -> tuple[nn.Module, nn.Module]:
         """For `shard`, which then splits the experts' parameters over `group`."""
@@ -125,18 +133,22 @@ class MoE(nn.Module):
         routes = self.router(tokens, padding, documents, zeroed=True, input_ids=input_ids)
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        latent = self.latent if self.config.latent_size else None
-        rows = tokens if latent is None else latent.down(tokens)
+        latent = self.config.latent_size is not None
+        rows = self.latent_down(tokens) if latent else tokens
         transfer = self.transport.start(rows, routes, x.shape[:-1], self.experts)
         shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
-        if latent is None and type(self.experts) is Experts and isinstance(transfer, InPlace):
+        if not latent and type(self.experts) is Experts and isinstance(transfer, InPlace):
             return self.experts(transfer.wait(), addend=shared).view(x.shape)  # Their sum over routes adds it.
         y = transfer.combine(self.experts(transfer.wait()))
-        if latent is not None:
-            y = latent.back(y)
-            if padding is not None and self.config.linear_bias:
-                y = y.masked_fill(padding[:, None], 0)
+        y = self._widened(y, padding) if latent else y
         return (y if shared is None else y + shared).view(x.shape)
+
+    def _widened(self, routed: Tensor, padding: Tensor | None) -> Tensor:
+        """`[T,L]` → `[T,H]`."""
+        if self.config.latent_norm:  # Under autocast, its weight has another dtype than the rows.
+            routed = self.latent_norm(routed.to(self.latent_norm.weight.dtype))
+        y = self.latent_up(routed)
+        return y.masked_fill(padding[:, None], 0) if padding is not None and self.config.linear_bias else y
 
     def _check(
         self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None, input_ids: Tensor | None

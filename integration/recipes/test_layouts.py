@@ -10,6 +10,8 @@ EXACT = (
     "moe.balance.scope=exact_global moe.balance.coeff=0.1 moe.bias.rate=0.01 model.layers=4 model.dense_layers=2 "
     "model.tie_embeddings=true model.qk_norm=true model.kv_heads=2 moe.shared_gate=true"
 )
+LATENT = "moe.preset=nemotron_3 moe.latent_size=8 moe.latent_norm=true "
+LATENT += "moe.bias.controller=quantile moe.bias.rate=0 moe.balance.scope=exact_global"
 OVERLAPPED = "parallel.distributed_optimizer=true parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
 LAYOUTS = {
     1: [
@@ -26,6 +28,9 @@ LAYOUTS = {
         (EXACT, f"parallel.expert=2 moe.dispatcher=rowwise model.recompute=full {OVERLAPPED}"),
         (EXACT, "parallel.tensor=2 train.micro_batch=4"),
         (EXACT, "parallel.pipeline=2"),
+        (LATENT, "parallel.tensor=2 parallel.expert=2 moe.capacity.policy=rank moe.capacity.overflow=lend"),
+        (LATENT, "parallel.tensor=2 parallel.expert_tensor=2 model.recompute=moe"),
+        (LATENT, f"parallel.expert=2 moe.dispatcher=rowwise {OVERLAPPED}"),
     ],
     4: [
         (NO_LOSS, "parallel.expert=4 moe.dispatcher=allgather moe.capacity.policy=rank moe.capacity.factor=4"),
@@ -42,13 +47,13 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def references(tmp_path_factory):
-    folders = {recipe: tmp_path_factory.mktemp("reference") for recipe in (NO_LOSS, EXACT)}
+    folders = {recipe: tmp_path_factory.mktemp("reference") for recipe in (NO_LOSS, EXACT, LATENT)}
     train(1, *(command(folder, recipe) for recipe, folder in folders.items()))
     return {recipe: metrics(folder) for recipe, folder in folders.items()}
 
 
 # The others repeat what integration/megatron shows on raw gradients, or combine these.
-QUICK = {1: (3,), 2: (4, 5), 4: (2,)}
+QUICK = {1: (3,), 2: (4, 5, 7), 4: (2,)}
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])

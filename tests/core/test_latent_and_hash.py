@@ -31,11 +31,11 @@ def kimi_k3(w, bias, x):
     outputs = []
     for token in x:
         scores = (w["router.weight"] @ token).sigmoid()
-        chosen, narrow = (scores + bias).topk(SHAPE["top_k"]).indices, w["latent.down.weight"] @ token
+        chosen, narrow = (scores + bias).topk(SHAPE["top_k"]).indices, w["latent_down.weight"] @ token
         total = sum(scores[e] * situ_mlp(narrow, w["experts.w1"][e], w["experts.w2"][e]) for e in chosen)
         total = total / scores[chosen].sum()
-        normed = total / (total.square().mean() + 1e-5).sqrt() * w["latent.norm.weight"]
-        outputs.append(w["latent.up.weight"] @ normed + situ_mlp(token, w["shared.w1"], w["shared.w2"]))
+        normed = total / (total.square().mean() + 1e-5).sqrt() * w["latent_norm.weight"]
+        outputs.append(w["latent_up.weight"] @ normed + situ_mlp(token, w["shared.w1"], w["shared.w2"]))
     return torch.stack(outputs)
 
 

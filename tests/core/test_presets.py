@@ -45,8 +45,8 @@ MODULES = {"glm": "glm_moe_dsa", "nemotron_3": "nemotron_h"}
 RENAMED = {
     "router.bias": "router.bias",
     "shared_expert_gate.weight": "shared.gate",
-    "fc1_latent_proj.weight": "latent.down.weight",
-    "fc2_latent_proj.weight": "latent.up.weight",
+    "fc1_latent_proj.weight": "latent_down.weight",
+    "fc2_latent_proj.weight": "latent_up.weight",
 }
 
 
@@ -105,7 +105,7 @@ def test_output_and_gradients(name, top_k):
     weights = as_ours({key: weight.detach() for key, weight in block.named_parameters()})
     shape = {
         "shared_width": weights["shared.w2"].shape[1] if "shared.w2" in weights else 0,
-        "latent_size": LATENT if "latent.up.weight" in weights else None,
+        "latent_size": LATENT if "latent_up.weight" in weights else None,
         "hash_vocab_size": VOCABULARY if hashed else None,
     }
     layer = MoE(preset(name, hidden_size=H, expert_width=WIDTH, num_experts=N, top_k=top_k, **shape))
