@@ -83,6 +83,7 @@ CASES = {
     "our layer": (stack, 2, False),
     "our layer on one replica": (stack, 4, False),
     "our layer without expert parallelism": (stack, 1, False),
+    "our latent layer": (functools.partial(stack, latent_size=8, latent_norm=True, linear_bias=True), 2, False),
     "our layer in bf16": (stack, 2, True),
     "qwen3_moe": (functools.partial(recomputed, "qwen3_moe", dispatcher="allgather"), 2, False),
     "gpt_oss": (functools.partial(recomputed, "gpt_oss"), 2, False),
@@ -113,7 +114,7 @@ CASES = {
     ),
     "bf16 weights with fp32 routers": (with_fp32_routers, 2, True),
 }
-QUICK = ("our layer", "our layer in bf16", "bf16 weights with fp32 routers")
+QUICK = ("our layer", "our latent layer", "our layer in bf16", "bf16 weights with fp32 routers")
 
 
 def one_step(model, microbatches, bf16):
