@@ -23,6 +23,7 @@ from moe_plugin.megatron.compat.versions import option, trainer_args
 KEY, VERSION = "moe_plugin", 1
 SELECTION: tuple[str, ...] = ("top_k", "num_groups", "group_top_k", "group_score_k", "activation")
 SELECTION += ("activation_clamp", "activation_offset", "activation_cap", "activation_up_cap")
+SELECTION += ("linear_bias", "latent_size", "latent_norm", "latent_norm_eps")
 _MODEL_SPACE = (None, "fully_reshardable", "fully_sharded_model_space")
 _live: dict["Conventions", dict[str, Any]] = {}  # Known by identity, which a record that was read back lacks.
 

@@ -161,8 +161,10 @@ def test_every_option_of_the_layer_is_exported_or_acts_in_training_only():
     exported = {"hidden_size", "expert_width", "num_experts", "top_k", "shared_width", "shared_gate", "activation"}
     exported |= {"score", "normalize", "num_groups", "group_top_k", "group_score_k", "merge"}
     exported |= {"activation_clamp", "activation_offset", "activation_cap", "activation_up_cap"}
+    exported |= {"linear_bias", "latent_size", "latent_norm", "latent_norm_eps"}
+    refused_by_recipes = {"hash_vocab_size"}
     training = {"z_loss_coeff", "balance", "bias", "capacity", "dispatcher", "experts", "kernels", "triton"}
-    assert {field.name for field in dataclasses.fields(MoEConfig)} - training == exported
+    assert {field.name for field in dataclasses.fields(MoEConfig)} - training - refused_by_recipes == exported
 
 
 @pytest.mark.parametrize(
