@@ -45,7 +45,7 @@ def select(path: str, files: Sequence[Path], named_format: str, validation: bool
     """`files` are those under the folder or pattern `path`. For `validation`, a held-out split is preferred."""
     is_folder = Path(path).is_dir()
     root = Path(path) if is_folder else Path(*itertools.takewhile(_is_literal, Path(path).parts[:-1]))
-    card = _card(root / "README.md") if root / "README.md" in files else {}
+    card = _card(root / "README.md") if (root / "README.md").is_file() else {}
     if not _is_dataset(root, files, named_format, card):
         splits = {file: _split(file.relative_to(root), {}) for file in files}
         held_out = [file for file in files if splits[file] in ("validation", "test")]

@@ -66,6 +66,11 @@ def test_a_dataset_as_the_validation_path_gives_its_held_out_split(corpus, layou
     assert bytes(data.training(0)[3].tolist()) == b"tttt\0" and bytes(data.validation(2)[1].tolist()) == b"vvvv\0"
 
 
+def test_the_card_also_decides_for_a_pattern_that_does_not_match_it(cached_ids):
+    write(LAYOUTS["named by the card"])
+    assert bytes(cached_ids("d/**/*.jsonl")) == b"tttt\0"
+
+
 def test_a_held_out_split_is_read_when_it_is_named(cached_ids):
     write(LAYOUTS["hub"])
     assert bytes(cached_ids("d/data/validation-*")) == b"vvvv\0"
