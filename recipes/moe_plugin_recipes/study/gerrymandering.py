@@ -26,10 +26,10 @@ _EVALUATIONS = 20
 _METRICS = {
     "loss": "Cross-entropy",
     "balance_loss": "Balance loss",
-    "objective": "Objective (Eq. 54)",
+    "objective": "Objective: both losses",
     "imbalance": "Imbalance, mean",
     "imbalance_worst": "Imbalance, worst",
-    "centred_product": "Centred product (Eq. 41)",
+    "centred_product": "Centred product",
     "hard_norm": "‖f − u‖",
     "soft_norm": "‖P − u‖",
     "margin": "Top-K margin",
@@ -134,9 +134,9 @@ def _verdict(settings: Gerrymandering, values: dict[str, Any]) -> str:
 
 def _figure(settings: Gerrymandering, curves: dict[str, list[Curve]]) -> Figure:
     figure, (two, many, *axes) = panels("Token Gerrymandering (thin lines: seeds; thick: their mean)", 3, 4)
-    _draw_family(two, {wins / 24: score_tables.two_experts(wins, 24) for wins in range(13)}, "Eq. 48")
+    _draw_family(two, {wins / 24: score_tables.two_experts(wins, 24) for wins in range(13)}, "closed form")
     two.set(title="Two experts: balance loss", xlabel="the colder expert's share")
-    for top_k, label in ((1, "Eq. 51, K=1"), (4, "Eq. 52, K=4")):
+    for top_k, label in ((1, "closed form, K=1"), (4, "closed form, K=4")):
         counts = (top_k, *range(top_k + 1, 8), *range(8, 60, 4), 60, 62, 63, 64)
         _draw_family(many, {active: score_tables.dead_experts(64, active, top_k) for active in counts}, label)
     many.set(title="64 experts: balance loss", xlabel="active experts")

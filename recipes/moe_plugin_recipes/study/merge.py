@@ -30,7 +30,7 @@ _PANELS = {
     "(c) Down-weight gradient RMS / olmo": {"routed_down_grad_rms": "routed", "shared_down_grad_rms": "shared"},
     "(d) Cosine to the dense output": {"cosine": ""},
 }
-_EQUATIONS = {"output_rms": "85", "input_grad_rms": "85", "cosine": "84 and 85", "mean_coefficient": "84"}
+_PREDICTED = ("output_rms", "input_grad_rms", "cosine", "mean_coefficient")
 
 
 def run(settings: Merge) -> Result:
@@ -59,17 +59,20 @@ def _is_the_reports(settings: Merge) -> bool:
 
 def _text(rules: dict[str, BySeed], published: dict[str, tuple[float, ...]]) -> str:
     rows: list[list[str]] = []
-    gaps: dict[str, list[float]] = {"Figure 70": [], "Eq. 84 and 85": []}
+    gaps: dict[str, list[float]] = {"published": [], "predicted": []}
     for metric in (metric for metric in (*PUBLISHED, "mean_coefficient") if metric in rules["olmo"]):
         rows.append([metric, *(spread(rules[rule][metric]) for rule in RULES)])
-        references = [("Figure 70", "Figure 70", published[metric])] if metric in published else []
-        if metric in _EQUATIONS:
-            references.append(("Eq. 84 and 85", f"Eq. {_EQUATIONS[metric]}", _means(rules, f"predicted_{metric}")))
-        for source, label, expected in references:
-            rows.append([f"  {label}", *(f"{value:.3f}" for value in expected)])
+        references = [("published", published[metric])] if metric in published else []
+        if metric in _PREDICTED:
+            references.append(("predicted", _means(rules, f"predicted_{metric}")))
+        for source, expected in references:
+            rows.append([f"  {source}", *(f"{value:.3f}" for value in expected)])
             gaps[source] += [abs(a - b) for a, b in zip(_means(rules, metric), expected, strict=True)]
     lines = [f"Mean ± standard deviation over seeds. Σp² = {spread(rules['olmo']['sum_p_squared'], 4)}."]
-    lines += [f"Largest difference from {source}: {max(found):.4f}." for source, found in gaps.items() if found]
+    lines.append("Predicted values follow from the merge's factors; published ones are the Olmo-core 3 report's.")
+    lines += [
+        f"Largest difference from the {source} values: {max(found):.4f}." for source, found in gaps.items() if found
+    ]
     return "\n".join([table(["", *RULES], rows), "", *lines])
 
 
@@ -84,10 +87,10 @@ def _figure(rules: dict[str, BySeed], published: dict[str, tuple[float, ...]]) -
             panel.bar_label(bars, fmt="%.3f", padding=6, fontsize=8)
             panel.vlines(places, list(map(min, seeds)), list(map(max, seeds)), "k")
             if metric in published:
-                panel.plot(places, published[metric], "kx", label="" if index else "Figure 70")
-            if metric in _EQUATIONS:
+                panel.plot(places, published[metric], "kx", label="" if index else "published")
+            if metric in _PREDICTED:
                 predicted = _means(rules, f"predicted_{metric}")
-                panel.plot(places, predicted, "ko", fillstyle="none", label=f"Eq. {_EQUATIONS[metric]}")
+                panel.plot(places, predicted, "ko", fillstyle="none", label="predicted")
         panel.set_xticks(range(len(RULES)), [rule.replace("_", "\n", 1) for rule in RULES])
         panel.set(title=title, ylim=(0, 1.4 * max(max(rules[rule][metric]) for rule in RULES for metric in series)))
         panel.legend(loc="upper center", ncols=4, fontsize=8, frameon=False)

@@ -25,9 +25,9 @@ class ScoreTable:
 
 def the_reports_tables() -> Iterator[ScoreTable]:
     # Ties go to the lower index, so uniform scores send every token to expert 0.
-    yield ScoreTable("Eq. 42: uniform scores, N=64", torch.full((64, 64), 1 / 64, dtype=torch.float64), 1, 1)
+    yield ScoreTable("uniform scores, N=64", torch.full((64, 64), 1 / 64, dtype=torch.float64), 1, 1)
     six_tokens = torch.tensor([[1, 0]] * 2 + [[0.4, 0.6]] * 4, dtype=torch.float64)
-    yield ScoreTable("Eq. 45: six tokens", six_tokens, 1, 14 / 15)
+    yield ScoreTable("six tokens on two experts", six_tokens, 1, 14 / 15)
     yield two_experts(1, 3)
     yield two_experts(1, 4)
     yield dead_experts(64, 16, 1)
@@ -38,7 +38,9 @@ def two_experts(wins: int, tokens: int) -> ScoreTable:
     """The first expert wins `wins` of the tokens outright, and only just loses the others."""
     rows = [[1, 0]] * wins + [[0.5 - EPSILON, 0.5 + EPSILON]] * (tokens - wins)
     x = wins / tokens
-    return ScoreTable(f"Eq. 48: x={wins}/{tokens}", torch.tensor(rows, dtype=torch.float64), 1, 1 - x + 2 * x**2)
+    return ScoreTable(
+        f"two experts, split {wins}:{tokens - wins}", torch.tensor(rows, dtype=torch.float64), 1, 1 - x + 2 * x**2
+    )
 
 
 def dead_experts(experts: int, active: int, top_k: int) -> ScoreTable:
@@ -48,7 +50,7 @@ def dead_experts(experts: int, active: int, top_k: int) -> ScoreTable:
     scores[:, active:] = (1 - top_k * EPSILON) / (dead + top_k)
     winners = (torch.arange(active)[:, None] + torch.arange(top_k)) % active
     scores.scatter_(1, winners, (1 + dead * EPSILON) / (dead + top_k))
-    name = f"Eq. {51 if top_k == 1 else 52}: N={experts}, A={active}, K={top_k}"
+    name = f"{active} of {experts} experts active, top-{top_k}"
     return ScoreTable(name, scores, top_k, experts * top_k / (active * (dead + top_k)))
 
 

@@ -29,7 +29,17 @@ def test_json_is_alone_on_stdout(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("study", "rows"),
     [
-        ("gerrymandering", ["Eq. 42", "Eq. 45", "Eq. 48", "Eq. 51", "Eq. 52", "Centred product", "Top-K margin"]),
+        (
+            "gerrymandering",
+            [
+                "uniform scores",
+                "six tokens",
+                "two experts, split 1:3",
+                "16 of 64 experts",
+                "Centred product",
+                "Top-K margin",
+            ],
+        ),
         ("scopes", ["instance", "local", "synchronized", "online_global", "exact_global", "bias", "none"]),
         ("granularity", ["coarse ", "coarse_shared", "fine ", "fine_shared"]),
     ],
