@@ -35,7 +35,9 @@ JOBS = {
     ),
     "situ": (
         "moe_plugin",
-        "--no-bias-swiglu-fusion --activation-func-tanh-clamp-scale 0.5 --activation-func-tanh-clamp-scale-linear 0.8",
+        "--no-bias-swiglu-fusion --activation-func-tanh-clamp-scale 0.5 --activation-func-tanh-clamp-scale-linear 0.8 "
+        "--moe-latent-size 8 --moe-use-norm-before-up-proj --moe-router-pre-softmax "
+        "--moe-router-load-balancing-type quantile_balancing",
     ),
     "watched": (
         "qwen2_moe",
@@ -143,6 +145,12 @@ def test_a_flag_that_no_architecture_has_is_named(change, jobs):
     assert change.keys() <= args.keys()
     with pytest.raises(ConfigError, match=f"the job's {next(iter(change))}="):
         job_recipe(Arguments(**args | change), metadata, folder)
+
+
+def test_a_bias_on_the_logits_is_refused_under_sigmoid_scores(jobs):
+    args, _ = recorded(folder := jobs[0] / "situ")
+    with pytest.raises(ConfigError, match="train with the global_batch estimator"):
+        job_recipe(Arguments(**args | {"moe_router_score_function": "sigmoid"}), {}, folder)
 
 
 def test_a_save_folder_whose_newest_checkpoint_is_gone(jobs, tmp_path, capsys):

@@ -101,6 +101,9 @@ def recorded(folder):
     for damage, message in [({"version": 2}, "upgrade moe-plugin"), ({"routed_scale": "two"}, "a finite number")]:
         with pytest.raises(ConfigError, match=message):
             load(olmo, **damage)
+    for name in ("linear_bias", "latent_norm"):
+        with pytest.raises(ConfigError, match=f"trained with {name}=true, whose weights this job would leave out"):
+            load(olmo, selection=metadata["moe_plugin"]["selection"] | {name: True})
     stacked = {"moe_plugin": metadata["moe_plugin"] | {"stacked_experts": True}}
     with pytest.raises(ConfigError, match="dp_reshardable optimizer state is in the order of stacked experts"):
         gpt(config, olmo)[0].sharded_state_dict(

@@ -23,6 +23,7 @@ from integration.megatron.models import (
 )
 from integration.ranks import run_ranks
 from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron.compat.patches import allow_bias_in_place
 from tests.compare import assert_close
 
 SIGMOID = {"moe_router_score_function": "sigmoid"}
@@ -79,6 +80,8 @@ def compare(settings, tolerance=1e-5, padding=None, **parts):
         config = megatron_config(**settings)
         seed(dist.get_rank())
         stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, **parts))
+        if config.add_bias_linear and hasattr(stock.experts, "local_experts"):
+            allow_bias_in_place(stock.experts)
         with torch.no_grad():
             for name, tensor in stock.state_dict().items():
                 if name.endswith("bias"):
@@ -95,8 +98,6 @@ def compare(settings, tolerance=1e-5, padding=None, **parts):
 def every_setting():
     start(expert=dist.get_world_size())
     for settings in SETTINGS:
-        if "add_bias_linear" in settings and dist.get_world_size() == 1:
-            continue  # On one expert rank, stock's sequential experts fail at adding their bias in place.
         compare(settings)
         compare(settings, dispatcher="megatron", experts="megatron")
 

@@ -36,7 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"score": "sigmoid", "bias": {"controller": "quantile"}, "latent_norm": True}
     | {"activation": "situ_glu", "activation_cap": 4.0, "activation_up_cap": 25.0},
 }
-_ACTIVATION_KEYS = ("activation", "activation_clamp", "activation_offset", "activation_cap", "activation_up_cap")
+_BOUNDS = ("activation_clamp", "activation_offset", "activation_cap", "activation_up_cap")
 
 
 def preset(name: str, /, **options: Any) -> MoEConfig:
@@ -51,17 +51,30 @@ def preset(name: str, /, **options: Any) -> MoEConfig:
 
 def with_preset(name: object, options: Mapping[str, Any], path: str = "") -> dict[str, Any]:
     """The preset's options under `options`. A mapping, such as `bias`, is merged key by key."""
-    merged = (given := _named(name, path)) | dict(options)
+    given = _named(name, path)
+    if options.get("activation", given.get("activation")) != given.get("activation"):
+        given = {key: value for key, value in given.items() if key not in _BOUNDS}  # They belong to its own activation.
+    merged = given | dict(options)
     for key, value in given.items():
         if isinstance(value, Mapping) and isinstance(merged[key], Mapping):
             merged[key] = {**value, **merged[key]}
     return merged
 
 
-def keys_of_preset(name: object, path: str = "") -> set[str]:
-    """The options that the preset decides. One that names an activation also decides that it has no other bounds."""
-    given = _named(name, path)
-    return {*given, *(_ACTIVATION_KEYS if "activation" in given else ())}
+def replaced_by_preset(name: object, options: Mapping[str, Any], path: str = "") -> set[str]:
+    """The keys of `options` that a preset on top of them takes over.
+
+    Those are the ones that it sets, and all that another preset left there: a saved recipe spells its preset out.
+    """
+    earlier = [given for given in PRESETS.values() if _holds(options, given | {"bias": {}})]
+    keys = {key for given in (_named(name, path), *earlier) for key in given}
+    return options.keys() & (keys | set(_BOUNDS if "activation" in keys else ()))
+
+
+def _holds(value: Any, part: Any) -> bool:
+    if isinstance(part, Mapping):
+        return isinstance(value, Mapping) and all(_holds(value.get(key), inner) for key, inner in part.items())
+    return bool(value == part)
 
 
 def _named(name: object, path: str) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Alarm:
     def __init__(self, layers: Sequence[Layer], thresholds: Thresholds | None = None) -> None:
         self.layers, self.thresholds = tuple(layers), thresholds or Thresholds()
         self._experts = np.array([layer.num_experts for layer in layers])
+        self._hashed = np.array([layer.hashed for layer in layers], bool)
         self._counters = {kind: np.zeros(len(layers)) for kind in get_args(Kind)}
         self._raised = {kind: np.zeros(len(layers), bool) for kind in get_args(Kind)}
         self._smooth, self._best = np.full((2, len(layers)), np.nan)  # imbalance, and the lowest that it has been
@@ -128,7 +129,7 @@ class Alarm:
         starving = (metrics["starved_experts"] >= limits.starved_share * self._experts) | (metrics["dead_experts"] > 0)
         swinging = (metrics["load_swing"] > limits.load_swing) & (metrics["bias_reversals"] > 0.5)
         return {
-            "gerrymandering": opposed | (drifting & settled),
+            "gerrymandering": (opposed | (drifting & settled)) & ~self._hashed,  # Its scores select nothing.
             "dying_experts": starving & (routes >= _LEAST_MEAN_LOAD * self._experts) & settled,
             "sustained_drops": (metrics["drop_rate"] > limits.drop_rate) & settled,
             "oscillating_bias": swinging & settled,
@@ -154,6 +155,8 @@ class Alarm:
         stronger = by_bias
         if values["centred_product"] > 0:  # Otherwise the balance loss does not see the imbalance.
             stronger += ", or raise the balance coefficient" if has_loss else ", or add a balance loss"
+        if self.layers[index].hashed:
+            stronger = "spread the frequent token ids evenly over the experts in the layer's tid2eid"
         if kind == "gerrymandering" and has_loss:
             return f"Branch from an earlier checkpoint with a tenth of the balance coefficient, and {by_bias}."
         if kind == "gerrymandering":

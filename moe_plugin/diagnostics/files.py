@@ -65,6 +65,7 @@ class Layer:
         factor, order, overflow: As in `Capacity`.
         max_tokens: The most tokens of one source, which pools its expert-tensor ranks.
         rows: The most routes that one destination keeps.
+        hashed: Whether it is a hash layer, whose table alone decides the load.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Layer:
     max_tokens: int | None = None
     rows: int | None = None
     overflow: str = "drop"
+    hashed: bool = False
 
 
 @dataclass(frozen=True)

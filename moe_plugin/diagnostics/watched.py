@@ -46,7 +46,8 @@ def watched_layer(name: str, module: Any, balancer: Balancer, shared: nn.Module 
 def describe(name: str, config: MoEConfig, balancer: Balancer, expert_group: Group, **capacity: Any) -> Layer:
     """Balance batches are those of the layer's first loss, or each rank's microbatch if it has none."""
     scope = next((loss.scope for loss in balancer.options.balance.losses), "local")
-    return Layer(name, config.num_experts, config.top_k, group_size(expert_group), scope, **capacity)
+    hashed = balancer.options.hash_vocab_size is not None
+    return Layer(name, config.num_experts, config.top_k, group_size(expert_group), scope, **capacity, hashed=hashed)
 
 
 def capacity_of(transport: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from moe_plugin.config.fields import build
-from moe_plugin.config.presets import keys_of_preset, with_preset
+from moe_plugin.config.presets import replaced_by_preset, with_preset
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin_recipes.recipe import Model, Recipe
 from moe_plugin_recipes.run_names import default_run_dir
@@ -102,7 +102,7 @@ def build_recipe(values: dict[str, Any]) -> Recipe:
 def _forget_conventions(tree: DictConfig, preset: str) -> None:
     """A preset on the command line wins over the file, as any override does."""
     if isinstance(moe := tree.get("moe"), DictConfig):
-        for key in moe.keys() & keys_of_preset(preset, "moe."):
+        for key in replaced_by_preset(preset, typing.cast(dict[str, Any], OmegaConf.to_container(moe)), "moe."):
             del moe[key]
 
 

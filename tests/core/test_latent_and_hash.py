@@ -161,3 +161,8 @@ def test_wrong_token_ids_are_refused(hashed, ids, error, message):
 def test_a_norm_needs_latent_experts():
     with pytest.raises(ConfigError, match="latent_norm=True needs latent_size"):
         preset("kimi_k3", **SHAPE)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "kimi_k3", "deepseek_v4"])
+def test_another_activation_does_not_inherit_a_presets_bounds(name):
+    assert preset(name, **SHAPE, latent_size=6, activation="geglu").activation_text == "geglu"

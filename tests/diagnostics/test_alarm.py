@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_plugin import Step
-from moe_plugin.diagnostics import Monitor
+from moe_plugin.diagnostics import Monitor, read_routing
 from moe_plugin.diagnostics.alarm import Alarm, read_thresholds
 from tests.diagnostics.constructions import COLLAPSED, HEALTHY, dead_experts, scripted, six_tokens, table_20, watch
 
@@ -73,6 +73,17 @@ def test_dying_experts(tmp_path):
     assert not run(tmp_path, scripted(4, 2), shift=-0.3)
     assert not run(tmp_path, scripted(4, 2), shift=-1.5, warmup=12)
     assert not run(tmp_path, scripted(4, 2), shift=-1.5, ignore=["dying_experts"])
+
+
+def test_a_hash_layers_uneven_load_is_blamed_on_its_table(tmp_path):
+    moe = scripted(4, 2, hash_vocab_size=4)
+    ids = torch.arange(256) % 2  # These never reach expert 3, which the scores prefer.
+    moe.register_forward_pre_hook(lambda _, inputs, __: (inputs, {"input_ids": ids}), with_kwargs=True)
+    moe.router.weight.data = moe.router.weight.data.flip(0)
+    (finding,) = run(tmp_path, moe, shift=1.0)
+    assert finding.kind == "dying_experts" and "tid2eid" in finding.advice and "bias" not in finding.advice
+    record = read_routing(tmp_path)
+    assert record["centred_product"].max() < -0.1 and record.layers[0].hashed
 
 
 def test_sustained_drops(tmp_path):

@@ -90,6 +90,20 @@ def test_keys_win_over_a_preset_and_overrides_over_the_file(tmp_path):
     assert load(tmp_path, recipe_yaml(recipe)) == recipe
 
 
+@pytest.mark.parametrize("earlier", ["deepseek_v4", "kimi_k3", "nemotron_3", "gpt_oss"])
+def test_a_preset_over_a_saved_recipe_keeps_nothing_of_the_earlier_one(tmp_path, earlier):
+    def fresh(name):
+        return load_recipe("olmo-tiny", ["moe.shared_width=0", "moe.latent_size=8", f"moe.preset={name}"])
+
+    for later in ("glm", "deepseek_v4"):
+        assert load(tmp_path, recipe_yaml(fresh(earlier)), f"moe.preset={later}").moe == fresh(later).moe
+
+
+def test_a_preset_keeps_the_files_own_activation(tmp_path):
+    saved = recipe_yaml(load_recipe("olmo-tiny", ["moe.activation=squared_relu"]))
+    assert load(tmp_path, saved, "moe.preset=mixtral").moe.activation == "squared_relu"
+
+
 def test_each_command_has_a_folder_of_its_own():
     commands = (
         [],

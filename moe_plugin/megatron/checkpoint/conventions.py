@@ -95,6 +95,13 @@ def check(saved: Conventions, mine: Conventions, override: str) -> None:
             f"The checkpoint was trained with {theirs} and this job has {ours}, so its weights would compute "
             f"something else; restore the job's score, merge and bias, or give {override} to change them."
         )
+    # A load passes over the weights that the model has no place for.
+    for name in ("linear_bias", "latent_norm"):
+        if saved.selection and mine.selection and saved.selection.get(name) and not mine.selection[name]:
+            raise ConfigError(
+                f"The checkpoint was trained with {name}=true, whose weights this job would leave out; set that "
+                f"again, or give {override} to drop them."
+            )
 
 
 def check_optimizer_order(metadata: dict[str, Any], saved: Conventions, way_out: str) -> None:

@@ -41,6 +41,17 @@ def widen_router_state(router: Any) -> None:
     router._maintain_float32_expert_bias()
 
 
+def allow_bias_in_place(experts: Any) -> None:
+    """0.16 to 0.21: on one rank, a sequential expert adds its bias in place to a view, which autograd refuses."""
+    for expert in experts.local_experts:
+        if not getattr(expert.linear_fc2, "explicit_expert_comm", True):
+            expert.linear_fc2.register_forward_hook(_with_copied_output)
+
+
+def _with_copied_output(module: Any, inputs: Any, result: tuple[Any, Any]) -> tuple[Any, Any]:
+    return result[0].clone(), result[1]
+
+
 def _without_z_loss(logits: Any, padding_mask: Any = None) -> Any:
     return logits
 

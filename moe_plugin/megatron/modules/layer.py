@@ -23,6 +23,7 @@ from moe_plugin.megatron.adoption.translate import has_our_quantile_rule
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.compat.dispatchers import accept_missing_routes
 from moe_plugin.megatron.compat.latent_experts import latent_projections, require_latent_norm
+from moe_plugin.megatron.compat.patches import allow_bias_in_place
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
 from moe_plugin.megatron.modules.experts import accept_other_names, class_of, with_our_kernels
@@ -82,6 +83,8 @@ class PluginMoELayer(MoELayer):
                 vars(parameter)["allreduce"] = False
         if isinstance(self.experts, SequentialMLP | TEGroupedMLP):
             self.experts.register_load_state_dict_pre_hook(accept_other_names)
+        if options.linear_bias and type(self.experts) is SequentialMLP:
+            allow_bias_in_place(self.experts)
         self.scales, self.check_checkpoints = options.scales, check_checkpoints
         self.capacity, self._built_with = capacity, options
         if capacity is not None:

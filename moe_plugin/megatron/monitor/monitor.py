@@ -33,7 +33,7 @@ class MegatronMonitor(Monitor):
             return super()._watched(path, module)
         router, config, ours = module.router, module.config, isinstance(module, PluginMoELayer)
         name = self._name(path, router)
-        options = module.options if ours else stock_options(config)
+        options = module.options if ours else stock_options(router)
         balancer = router.balancer if ours else self._watchers.setdefault(name, StockWatcher(router, options)).balancer
         capacity: dict[str, Any] = {}
         if ours and (admitting := module.transport or module.capacity) is not None:

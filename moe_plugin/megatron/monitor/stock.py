@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moe_plugin.config import Balance, MoEConfig
@@ -16,8 +15,9 @@ from moe_plugin.megatron.training.loop import MegatronHost
 from moe_plugin.routing.attach import AttachedBalancer
 
 
-def stock_options(config: TransformerConfig) -> MoEConfig:
+def stock_options(router: Any) -> MoEConfig:
     """What a monitor must know of a stock layer. Unlike `config_from_megatron`, it takes any kind of routing."""
+    config = router.config
     kinds = config.moe_router_load_balancing_type
     known = all(kind in (*SCOPES, "none") for kind in ([kinds] if isinstance(kinds, str) else kinds))
     return MoEConfig(
@@ -27,6 +27,7 @@ def stock_options(config: TransformerConfig) -> MoEConfig:
         z_loss_coeff=z_loss_of(config),
         balance=balance_of(config) if known else Balance(),
         bias=bias_of(config),
+        hash_vocab_size=len(router.tid2eid) if getattr(router, "is_hash_layer", False) else None,
     )
 
 

@@ -7,10 +7,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from omegaconf import OmegaConf
+from torch import Tensor
 
 from moe_plugin import ConfigError, MoEConfig
-from moe_plugin.megatron.adoption.translate import activation_of, additions_of, megatron_activation, selection_of
+from moe_plugin.megatron.adoption.translate import (
+    activation_of,
+    additions_of,
+    megatron_activation,
+    own_selection,
+    selection_of,
+)
 from moe_plugin.megatron.checkpoint import conventions
+from moe_plugin_recipes.convert.weights import Tensors
 from moe_plugin_recipes.loading import apply_override, build_recipe
 from moe_plugin_recipes.recipe import Recipe
 
@@ -58,6 +66,13 @@ def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recip
                 raise _refusal(args, name)
         values = {"run_dir": str(folder), "model": _model(args), "moe": _moe(args)}
         recipe = with_record(build_recipe(values), metadata)
+        if _biases_logits(args):
+            if recipe.moe.score not in ("softmax", "topk_softmax"):
+                raise ConfigError(
+                    f"its micro_batch quantile estimator biases the logits, and no architecture does so under "
+                    f"{recipe.moe.score} scores; train with the global_batch estimator."
+                )
+            recipe = dataclasses.replace(recipe, moe=dataclasses.replace(recipe.moe, score="topk_softmax"))
         by_flags = dataclasses.replace(recipe.moe, **_activation(args)).activation_text
         if by_flags != recipe.moe.activation_text and (recipe.model.dense_layers or recipe.moe.shared_width):
             raise ConfigError(f"its routed experts have {recipe.moe.activation_text} and its other MLPs {by_flags}.")
@@ -66,6 +81,25 @@ def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recip
     if args.spec and not getattr(conventions.recorded(metadata), "selection", None):
         _log.warning("The job had --spec %s. Only its flags and its weights are read, not that code.", args.spec)
     return recipe
+
+
+class JobWeights:
+    """A job's tensors. The `qb_beta` that its router subtracts from the logits becomes a selection bias."""
+
+    def __init__(self, stored: Tensors, args: Arguments) -> None:
+        self.folder, self._stored = stored.folder, stored
+        betas = [name for name in stored.shapes if name.endswith(".router.qb_beta") and _biases_logits(args)]
+        self._betas = {name.removesuffix("qb_beta") + "expert_bias": name for name in betas}
+        self.shapes = {name: shape for name, shape in stored.shapes.items() if name not in betas}
+        self.shapes |= {name: stored.shapes[beta] for name, beta in self._betas.items()}
+
+    def read(self, name: str) -> Tensor:
+        return -self._stored.read(self._betas[name]) if name in self._betas else self._stored.read(name)
+
+
+def _biases_logits(args: Arguments) -> bool:
+    pooled = args.moe_router_quantile_balancing_estimation_scope == "global_batch"
+    return own_selection(args) == "quantile_balancing" and not pooled
 
 
 def job_tokenizer(args: Arguments) -> str | None:

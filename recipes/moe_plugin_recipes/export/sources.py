@@ -16,7 +16,14 @@ from moe_plugin_recipes.convert.imported import (
     with_moved_tokenizer,
 )
 from moe_plugin_recipes.convert.weights import EMBEDDING, SELECTION_BIAS, Tensors, blocks, require_shapes
-from moe_plugin_recipes.export.megatron_job import Arguments, job_recipe, job_tokenizer, newest_checkpoint, with_record
+from moe_plugin_recipes.export.megatron_job import (
+    Arguments,
+    JobWeights,
+    job_recipe,
+    job_tokenizer,
+    newest_checkpoint,
+    with_record,
+)
 from moe_plugin_recipes.loading import load_recipe
 from moe_plugin_recipes.recipe import UNRECORDED, Recipe
 from moe_plugin_recipes.training.folder import RunFolder
@@ -70,7 +77,7 @@ def open_source(folder: Path, recipe_file: str | None) -> Source:
     rows = max(weights.shapes.get(EMBEDDING, (0,))[0], source.recipe.model.vocab_size or 0)
     expected = ((weight.name, weight.shape) for block in blocks(source.recipe, rows) for weight in block)
     optional = rf"{SELECTION_BIAS}|\.qb_bin_bounds$|^mtp\."  # The bounds serve only the bias's next update.
-    require_shapes(weights, expected, "the job's flags" if arguments else "the recipe", optional)
+    require_shapes(source.weights, expected, "the job's flags" if arguments else "the recipe", optional)
     return source
 
 
@@ -108,7 +115,7 @@ def _open_job(weights: Checkpoint, arguments: Arguments, metadata: dict, recipe_
         recipe = _preferred(recipe, given)
         if tokenizer is None and given.data.tokenizer != "bytes":  # That default says nothing about the job's data.
             tokenizer = given.data.tokenizer
-    return Source(weights, recipe, tokenizer)
+    return Source(JobWeights(weights, arguments), recipe, tokenizer)
 
 
 def _preferred(recorded: Recipe, given: Recipe) -> Recipe:
