@@ -90,6 +90,20 @@ def hybrid_specs(folder):
     )
 
 
-@pytest.mark.parametrize("check", [specs, pytest.param(hybrid_specs, marks=pytest.mark.slow)])
+def hash_layers(folder):
+    job = """--tensor-model-parallel-size 2 --sequence-parallel --num-layers 3 --hybrid-layer-pattern EEE
+    --moe-num-hash-layers 1 --moe-router-score-function sqrtsoftplus --moe-router-enable-expert-bias
+    --moe-router-load-balancing-type none --moe-z-loss-coeff 0.1 --recompute-granularity selective
+    --recompute-modules moe --train-iters 4 --save-interval 1 --spec integration.launch.own_specs"""
+    straight = stock(f"{job} stock_hybrid --save {folder}/stock")
+    moved = stock(f"{job} hybrid --load {folder}/stock --ckpt-step 1 --save {folder}/ours --exit-interval 3")
+    back = stock(f"{job} stock_hybrid --load {folder}/ours")
+    assert moved.parts == OURS and (list(moved.loss), list(back.loss)) == ([2, 3], [4])
+    assert largest_gap(moved, straight) < 1e-5 and largest_gap(back, straight) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "check", [specs, *(pytest.param(check, marks=pytest.mark.slow) for check in (hybrid_specs, hash_layers))]
+)
 def test_megatrons_own_scripts_take_our_specs(tmp_path, check):
     run_ranks(2, check, tmp_path)

@@ -116,7 +116,8 @@ def test_a_checkpoint_records_score_and_merge_and_another_is_refused(tmp_path):
     record = {"version": 1, "score": "topk_softmax", "normalize": True, "routed_scale": 2, "shared_scale": 1}
     record["selection"] = {"top_k": 2, "num_groups": 1, "group_top_k": 1, "group_score_k": None, "activation": "swiglu"}
     record["selection"] |= dict.fromkeys(["activation_clamp", "activation_cap", "activation_up_cap"])
-    record["selection"]["activation_offset"] = 0
+    record["selection"] |= {"activation_offset": 0, "linear_bias": False}
+    record["selection"] |= {"latent_size": None, "latent_norm": False, "latent_norm_eps": 1e-5}
     assert run_ranks(1, recorded, tmp_path) == [
         {"moe_plugin": record | {"biased": False, "stacked_experts": False, "our_experts": True}}
     ]

@@ -1,5 +1,7 @@
 """Hash layers and Megatron's quantile estimators follow stock over several steps, on our router and on Megatron's."""
 
+import tempfile
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,8 +24,10 @@ from integration.megatron.models import (
 )
 from integration.megatron.training import distributed
 from moe_plugin import ConfigError, Step
+from moe_plugin.diagnostics import read_routing
 from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.adoption.choice import adopt
+from moe_plugin.megatron.monitor.monitor import MegatronMonitor
 from tests.compare import assert_close
 
 pytestmark = pytest.mark.skipif(not hasattr(TransformerConfig, "moe_num_hash_layers"), reason="needs Megatron 0.21")
@@ -93,9 +97,25 @@ def only_the_pooled_estimator_takes_padding(router):
         moe_layer(config, config_from_megatron(config), router)(x, padding_mask=padding)
 
 
+def the_monitor_knows_a_hash_layer(router):
+    start(expert=2)
+    config = megatron_config(**SELECTIONS["hash"])
+    layer = moe_layer(config, config_from_megatron(config), router) if router else moe_layer(config)
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = MegatronMonitor(folder, every=1)
+        monitor.attach(layer)
+        one_step(layer, distributed([layer])[0], 0, router and Step(layer))
+        interval = monitor.end_step(1)
+        if dist.get_rank() == 0:
+            assert read_routing(folder).layers[0].hashed
+    assert interval["requested"].sum() == 2 * 2 * 3 * LENGTH * TOP_K
+    assert (interval["weighted_losses"] > 0).sum() == 0  # Stock too leaves out this job's balance loss here.
+
+
 ROUTERS = ("ours", "megatron")
 CASES = [(follows_stock, name, router) for name in SELECTIONS for router in ROUTERS]
 CASES += [(only_the_pooled_estimator_takes_padding, router) for router in ROUTERS]
+CASES += [(the_monitor_knows_a_hash_layer, router) for router in (*ROUTERS, None)]
 
 
 @pytest.fixture(scope="module")
