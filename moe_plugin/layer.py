@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_plugin import released
 from moe_plugin.balancing.balancer import applicable
 from moe_plugin.balancing.scopes import Documents
 from moe_plugin.compat import ExpertSlice, data_parallel_wrapper
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import FROZEN_CLASSES
-from moe_plugin.config.merge import Scales
 from moe_plugin.dispatch.local import InPlace
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
@@ -23,9 +23,7 @@ from moe_plugin.routing.router import Router
 
 # A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
 torch.serialization.add_safe_globals([*FROZEN_CLASSES])
-# The same classes under their paths in release 0.1.
-torch.serialization.add_safe_globals([(cls, f"moe_plugin.config.{cls.__name__}") for cls in FROZEN_CLASSES])
-torch.serialization.add_safe_globals([(Scales, "moe_plugin.merge.Scales")])
+released.register_old_paths()
 
 
 class MoE(nn.Module):
@@ -101,6 +99,9 @@ class MoE(nn.Module):
                 linear.bias.zero_()
         if self.config.latent_norm:
             self.latent_norm.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(released.upgraded(state, MoE))
 
     def spread_experts(self, group: dist.ProcessGroup) -> tuple[nn.Module, nn.Module]:
         """For `shard`, which then splits the experts' parameters over `group`."""

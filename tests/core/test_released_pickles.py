@@ -1,9 +1,12 @@
-"""Release 0.1 kept the option classes in other modules, which a checkpoint's hyperparameters name."""
+"""Release 0.1 kept its classes in other modules, which a pickle names."""
+
+from pathlib import Path
 
 import pytest
 import torch
 
-from moe_plugin import Balance, Bias, Capacity, MoE, MoEConfig, Scales
+from moe_plugin import Balance, Bias, Capacity, MoE, MoEConfig, Scales, Step
+from tests.compare import assert_close
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -15,3 +18,17 @@ def test_a_config_pickled_under_the_released_paths_loads(weights_only, tmp_path)
         patch.setattr(Scales, "__module__", "moe_plugin.merge")
         torch.save(config, path)
     assert MoE(torch.load(path, weights_only=weights_only)).config == config
+
+
+def test_a_model_that_was_pickled_whole_goes_on_training():
+    """Release 0.1 saved a `Sequential` of one `MoE` after a step, with an input and its output."""
+    saved = torch.load(Path(__file__).with_name("released_layer.pt"), weights_only=False)
+    model, x = saved["layer"], saved["x"]
+    balancer = model[0].router.balancer
+    assert_close(model(x), saved["y"])
+    assert (balancer.number, model[0].config.balance.coeff) == (1, 0.1) and balancer.bias.any()
+    step, before = Step(model), balancer.bias.clone()
+    step.begin()
+    model(x).sum().backward()
+    assert step.end()["0"].requested.sum() == 2 * len(x) and not balancer.bias.equal(before)
+    assert all(parameter.grad.any() for parameter in model.parameters())
