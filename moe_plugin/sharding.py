@@ -50,7 +50,7 @@ def build_mesh(expert_parallel: int, device_type: str) -> DeviceMesh:
 def moe_layers(model: nn.Module) -> list[Any]:
     """The modules that have `spread_experts(group)`.
 
-    That method returns the module whose own parameters are the experts' stacks, and the module whose forward
+    That method returns the module that holds the experts' stacks, and the module whose forward
     dispatches the tokens and runs the experts. The two may be the same.
     """
     return [module for module in model.modules() if hasattr(module, "spread_experts")]
@@ -114,53 +114,62 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _spread(layer: Any, mesh: DeviceMesh) -> None:
-    replicas = mesh["replica"]
+    replicas, count = mesh["replica"], layer.transport.options.num_experts
     experts, caller = layer.spread_experts(mesh["expert"].get_group())
-    stacks = dict(experts.named_parameters())
-    for name, stack in stacks.items():
-        if "." in name or len(stack) != layer.transport.options.num_experts:
-            raise ConfigError(f"The experts' {name} is not a stack of one part an expert; set expert_parallel=1.")
+    for child in caller.children():  # A router, a shared expert or one norm for all experts lies on the whole mesh.
+        are_stacks = [caller is experts and len(weight) == count and weight.dim() > 1 for weight in child.parameters()]
+        if child is not experts and not all(are_stacks):
+            # FSDP cannot always find the tensors in a router's result, to gather its weight again before backward.
+            _fully_shard(child, mesh=mesh, reshard_after_forward=child is not layer.router)
+    stacks = {path: stack for path, stack in experts.named_parameters() if not isinstance(stack, DTensor)}
+    places: dict[nn.Module, list[str]] = {}
+    for path, stack in stacks.items():
+        if len(stack) != count:
+            raise ConfigError(f"The experts' {path} is not a stack of one part an expert; set expert_parallel=1.")
         if not any(size % replicas.size() == 0 for size in stack.shape[1:]):
             raise ConfigError(
-                f"The experts' {name} has shape {tuple(stack.shape)}, which {replicas.size()} replicas cannot share "
+                f"The experts' {path} has shape {tuple(stack.shape)}, which {replicas.size()} replicas cannot share "
                 "evenly; choose another expert_parallel."
             )
         spread = distribute_tensor(stack.detach(), mesh["expert"], [Shard(0)], src_data_rank=None)
-        experts.register_parameter(name, nn.Parameter(spread, stack.requires_grad))
-    for child in caller.children():  # The router and the shared expert, which lie on the whole mesh.
-        if child is not experts and any(True for _ in child.parameters()):
-            # FSDP cannot always find the tensors in a router's result, to gather its weight again before backward.
-            _fully_shard(child, mesh=mesh, reshard_after_forward=child is not layer.router)
+        parent, _, name = path.rpartition(".")
+        experts.get_submodule(parent).register_parameter(name, nn.Parameter(spread, stack.requires_grad))
+        places.setdefault(experts.get_submodule(parent), []).append(name)
 
     def last_even_axis(stack: nn.Parameter) -> Shard:
         return Shard(max(axis for axis in range(1, stack.dim()) if stack.shape[axis] % replicas.size() == 0))
 
+    # A part in another dtype, such as a norm in fp32, has to be gathered by itself.
+    dtype = max(stacks.values(), key=Tensor.numel).dtype
+    apart = [part for part in places if part is not experts and next(part.parameters()).dtype != dtype]
+    units = {part: {part: places.pop(part)} for part in apart} | {caller: places}
     # Lending hooks the output to send weights in backward. On a copy, FSDP's hook gathers them before that.
     caller.register_forward_hook(_copy_for_backward)
-    fully_shard(caller, mesh=replicas, shard_placement_fn=last_even_axis)
-    own = _OwnExperts(experts, list(stacks), mesh["expert"].size())
-    caller.register_forward_pre_hook(own.show)
-    caller.register_forward_hook(own.hide, always_call=True)
+    for unit, held in units.items():
+        fully_shard(unit, mesh=replicas, shard_placement_fn=last_even_axis)
+        own = _OwnExperts([(part, name) for part, names in held.items() for name in names], mesh["expert"].size())
+        unit.register_forward_pre_hook(own.show)
+        unit.register_forward_hook(own.hide, always_call=True)
 
 
 class _OwnExperts:
-    """During a forward, the experts' module has this rank's plain tensors under the names of its DTensors."""
+    """During a forward, the experts' modules have this rank's plain tensors under the names of their DTensors."""
 
-    def __init__(self, experts: nn.Module, names: list[str], ranks: int) -> None:
-        self._experts, self._names, self._ranks = experts, names, ranks
+    def __init__(self, places: list[tuple[nn.Module, str]], ranks: int) -> None:
+        self._places, self._ranks = places, ranks
 
     @torch.compiler.disable
     def show(self, *_: object) -> None:
-        for name in self._names:
-            local = vars(self._experts)[name] = getattr(self._experts, name).to_local()
+        for module, name in self._places:
+            local = vars(module)[name] = getattr(module, name).to_local()
             if local.requires_grad and torch.is_grad_enabled():
                 # An expert's gradient is a sum over its group's tokens. FSDP averages only over the replicas.
                 local.register_hook(lambda gradient: None if gradient is None else gradient / self._ranks)
 
     @torch.compiler.disable
     def hide(self, *_: object) -> None:
-        for name in self._names:
-            vars(self._experts).pop(name, None)
+        for module, name in self._places:
+            vars(module).pop(name, None)
 
 
 def _fully_shard(module: nn.Module, **options: Any) -> None:
@@ -180,10 +189,13 @@ def _shard_other_dtypes(module: nn.Module, dtype: torch.dtype, options: dict[str
 
 
 def _used_by(module: nn.Module) -> Iterator[nn.Parameter]:
-    """Its own parameters and its convolutions', which transformers passes to kernels without calling their forward."""
+    """Its own parameters, and those of the children that it reads without calling their forward.
+
+    Transformers does that with convolutions, and PEFT with the factors of an adapter on a parameter.
+    """
     yield from module.parameters(recurse=False)
-    for child in module.children():
-        if isinstance(child, nn.Conv1d):
+    for name, child in module.named_children():
+        if isinstance(child, nn.Conv1d) or (name.startswith("lora_") and hasattr(module, "parameter_name")):
             yield from child.parameters()
 
 

@@ -20,7 +20,7 @@ from integration.ranks import run_ranks
 from integration.recipes.runs import as_torchrun
 from moe_plugin import ConfigError, MoE, MoEConfig, Step, shard
 from moe_plugin.lightning import ExpertBiasUpdate, ExpertParallelStrategy, LoadBalancing, RoutingMonitor, WindowLoader
-from moe_plugin.transformers import attach, load_pretrained, save_pretrained
+from moe_plugin.transformers import BalancingCallback, attach, load_pretrained, save_pretrained
 from tests.transformers.families import batch, gradients, relative_error, tiny_class, tiny_model
 from tests.transformers.loops import QUIET, Tuned, rows
 
@@ -69,10 +69,16 @@ def with_fp32_routers():
     return model
 
 
-def with_lora(family="qwen3_moe", options=(), **targets):
+def with_fp32_norms():
+    model = recomputed("ergo").bfloat16()
+    model.model.layers[1].mlp.experts.post_expert_norm.float()
+    return model
+
+
+def with_lora(family="qwen3_moe", options=(), dtype=torch.float32, **targets):
     import peft
 
-    model = recomputed(family, **dict(options))
+    model = recomputed(family, **dict(options)).to(dtype)
     return peft.get_peft_model(
         model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **targets)
     )
@@ -89,6 +95,8 @@ CASES = {
     "gpt_oss": (functools.partial(recomputed, "gpt_oss"), 2, False),
     "gpt_oss in bf16": (functools.partial(recomputed, "gpt_oss", {"num_hidden_layers": 1}), 2, True),
     "gpt_oss, on its own experts": (functools.partial(recomputed, "gpt_oss", experts="transformers"), 2, False),
+    "ergo, with a norm in each expert": (functools.partial(recomputed, "ergo"), 2, False),
+    "ergo, with that norm in fp32": (with_fp32_norms, 2, True),
     "gpt_oss, lending": (functools.partial(recomputed, "gpt_oss", capacity=LENDING), 4, False),
     "gpt_oss, lending rowwise": (
         functools.partial(recomputed, "gpt_oss", capacity=LENDING, dispatcher="rowwise"),
@@ -106,6 +114,13 @@ CASES = {
     "qwen3_moe, lending": (functools.partial(recomputed, "qwen3_moe", capacity=LENDING), 2, False),
     "LoRA": (functools.partial(with_lora, modules_to_save=["gate"]), 2, False),
     "LoRA on the experts": (functools.partial(with_lora, **ON_EXPERTS), 2, False),
+    "LoRA in fp32 beside more weights in bf16": (
+        functools.partial(
+            with_lora, dtype=torch.bfloat16, modules_to_save=["k_proj", "v_proj", "o_proj"], **ON_EXPERTS
+        ),
+        2,
+        True,
+    ),
     "LoRA on the experts without expert parallelism": (functools.partial(with_lora, **ON_EXPERTS), 1, False),
     "LoRA on gpt_oss's experts, lending": (
         functools.partial(with_lora, "gpt_oss", {"capacity": LENDING}, **ON_EXPERTS),
@@ -317,6 +332,59 @@ def test_the_manuals_program_trains_and_reports(folder, two):
     end = text.input_ids[0, -1]
     assert after[0, -2].log_softmax(0)[end] > before[0, -2].log_softmax(0)[end] + 0.5
     assert "model.layers.1.mlp" in next((folder / "example").rglob("*.html")).read_text()
+
+
+def lora_from_meta(folder):
+    import peft
+
+    as_torchrun()
+    settings = peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["gate"], **ON_EXPERTS)
+    model, strategy = (
+        peft.get_peft_model(on_meta(folder / "deepseek_v3"), settings),
+        ExpertParallelStrategy(2, pretrained=folder / "deepseek_v3"),
+    )
+    curve = fit("qwen3_moe", model, dist.get_rank(), 4, strategy=strategy)
+    save_pretrained(model, folder / "adapter")
+    with torch.no_grad():
+        return curve, model.eval()(**batch()).logits
+
+
+@pytest.mark.slow
+def test_lora_starts_on_the_meta_device_trains_and_reloads(folder):
+    import peft
+
+    curves, logits = zip(*run_ranks(4, lora_from_meta, folder), strict=True)
+    curve, base = torch.stack(curves).mean(0), tiny_class("deepseek_v3").from_pretrained(folder / "deepseek_v3")
+    assert relative_error(curve[0], base(**batch(ROWS)).loss) < 1e-5 and curve[-1] < curve[0] - 0.05
+    loaded = peft.PeftModel.from_pretrained(base, folder / "adapter")
+    assert relative_error(loaded(**batch()).logits, logits[0]) < 1e-5
+    assert all(weight.any() for name, weight in loaded.named_parameters() if "lora_B" in name)
+
+
+def in_their_trainer(folder, world):
+    if world > 1:
+        as_torchrun()
+    settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.5, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=ROWS // world // 2, gradient_accumulation_steps=2, use_cpu=True, **settings
+    )
+    model = attach(tiny_model("gpt_oss"), balance=BALANCE)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows(ROWS))
+    trainer.add_callback(BalancingCallback(trainer))
+    trainer.train()
+    if world > 1:
+        assert "shard" in refusal(
+            lambda: BalancingCallback(transformers.Trainer(shard(attach(tiny_model())), arguments))
+        )
+    return model.state_dict()
+
+
+@pytest.mark.slow
+def test_their_trainer_on_two_ranks_takes_the_steps_of_one_process(tmp_path):
+    found, expected = run_ranks(2, in_their_trainer, tmp_path, 2)[1], in_their_trainer(tmp_path, 1)
+    start = tiny_model("gpt_oss").state_dict()
+    for key in filter(lambda key: "mlp" in key, expected):
+        assert relative_error(found[key] - start[key], expected[key] - start[key]) < 1e-4, key
 
 
 def load_and_save(families, folder):

@@ -1,17 +1,23 @@
-"""PEFT's LoRA on experts that are spread over ranks."""
+"""PEFT's LoRA in a sharded model: on experts that are spread over ranks, and from the meta device."""
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
+from moe_plugin.compat import local_shard
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, group_rank
 from moe_plugin.transformers import compat
 from moe_plugin.transformers.recognition import Block
+
+_FACTOR = re.compile(r"\.lora_([AB])\.\w+\.weight$")
+_COPY = re.compile(r"\.modules_to_save\.\w+\.")
 
 
 class SpreadAdapters:
@@ -51,3 +57,43 @@ class SpreadAdapters:
             with torch.autocast(shown[name].device.type, enabled=False):  # As PEFT does.
                 for left, right, scale in factors:
                     shown[name] = torch.baddbmm(shown[name], left[own], right[own], alpha=scale)
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model within a PEFT model whose adapters `start_adapters` can make."""
+    for name, config in model.peft_config.items():
+        if config.peft_type != "LORA" or config.init_lora_weights is not True:
+            raise ConfigError(
+                f"The adapter {name} is not LoRA with PEFT's default initialisation, so it cannot start on the meta "
+                "device; load the model with from_pretrained, and add the adapter before you shard."
+            )
+    return model.get_base_model()
+
+
+def without_adapters(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The base model's own tensors, under the keys that they had before PEFT wrapped their modules."""
+    own = {key: tensor for key, tensor in state.items() if not (_FACTOR.search(key) or _COPY.search(key))}
+    return {re.sub(r"\.(base_layer|original_module)(?=\.)", "", key): tensor for key, tensor in own.items()}
+
+
+def start_adapters(state: dict[str, Tensor]) -> None:
+    """As PEFT does: A is drawn like a linear layer's weight, B is zero, and a trained copy equals its original."""
+    for key, tensor in state.items():
+        local, place = local_shard(tensor)
+        if _COPY.search(key):
+            local.copy_(local_shard(state[_COPY.sub(".original_module.", key)])[0])
+        elif (factor := _FACTOR.search(key)) and factor[1] == "B":
+            local.zero_()
+        elif factor:
+            bound = tensor.shape[1:].numel() ** -0.5
+            whole = local.new_empty(tensor.shape).uniform_(-bound, bound)
+            dist.broadcast(whole, 0)
+            local.copy_(whole[place])
+
+
+def is_base_experts(key: str) -> bool:
+    return ".experts." in key and not ("lora_" in key or "modules_to_save" in key or "original_module" in key)

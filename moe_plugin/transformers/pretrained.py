@@ -22,26 +22,37 @@ from moe_plugin.compat import local_shard
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import failing_together, group_rank, world_group
 from moe_plugin.notices import warn_once
-from moe_plugin.transformers import compat
+from moe_plugin.transformers import adapters, compat
 
 
 @torch.no_grad()
-def load_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+def load_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Fill a sharded model, which may be on the meta device, from a folder of safetensors. Call it on all ranks.
 
     Each rank reads only its own slices, except of a weight that transformers rearranges as it loads it. As in
-    `from_pretrained`, the model also takes the folder's generation config.
+    `from_pretrained`, the model also takes the folder's generation config. In a PEFT model, LoRA starts afresh.
     """
-    _require_plain(model, "load_pretrained")
+    _reshard(model)
+    adapted = adapters.is_peft_model(model)
+    base = adapters.base_of(model) if adapted else model
+    if not isinstance(base, PreTrainedModel):
+        raise ConfigError(f"load_pretrained needs a transformers model, and not a {type(model).__name__}.")
+    _fill(base, folder, adapted)
+    if adapted:
+        adapters.start_adapters(base.state_dict(keep_vars=True))
+
+
+def _fill(model: PreTrainedModel, folder: str | os.PathLike[str], adapted: bool) -> None:
     with failing_together(ConfigError, OSError), contextlib.ExitStack() as files:
         stored = {}
         for path in _files_in(Path(folder)):
             file = files.enter_context(safe_open(path, "pt"))
             stored.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
-        if any(part.get_dtype().startswith("F8") for part in stored.values()):
+        if any(part.get_dtype().startswith(("F8", "U8")) for part in stored.values()):  # U8 packs 4 bits
             raise ConfigError(f"{folder} holds quantised weights; give a folder in bf16, fp16 or fp32.")
         _allocate(model)
         state, filled = model.state_dict(keep_vars=True), set()
+        state = adapters.without_adapters(state) if adapted else state
         for key, values in _read(model, stored, state):
             local_shard(state[key])[0].copy_(values)
             filled.add(id(state[key]))  # Tied weights are stored once.
@@ -51,13 +62,15 @@ def load_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str]) -> N
             model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def save_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str], **options: Any) -> None:
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:
     """`model.save_pretrained(folder, **options)` for a sharded model. Call it on all ranks.
 
-    Rank 0 gathers the weights in its host memory, one at a time, and writes them.
+    Rank 0 gathers the weights in its host memory, one at a time, and writes them. A PEFT model saves its adapters.
     """
     _reshard(model)
     writes, whole, state = group_rank(world_group()) == 0, {}, model.state_dict(keep_vars=True)
+    if adapters.is_peft_model(model):  # The frozen experts are most of the model, and PEFT would not write them.
+        state = {key: tensor for key, tensor in state.items() if not adapters.is_base_experts(key)}
     for tensor in state.values():
         if id(tensor) not in whole:
             values = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
@@ -66,11 +79,6 @@ def save_pretrained(model: PreTrainedModel, folder: str | os.PathLike[str], **op
         if writes:
             gathered = {key: whole[id(tensor)] for key, tensor in state.items()}
             compat.in_own_class(model).save_pretrained(folder, state_dict=gathered, **options)
-
-
-def _require_plain(model: nn.Module, name: str) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise ConfigError(f"{name} needs a transformers model, and not a {type(model).__name__}.")
 
 
 def _reshard(model: nn.Module) -> None:
@@ -90,7 +98,6 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _allocate(model: PreTrainedModel) -> None:
-    _reshard(model)
     if not any(parameter.is_meta for parameter in model.parameters()):
         return
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
@@ -29,6 +30,11 @@ class BalancingCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: Trainer, *, monitor: Monitor | None = None) -> None:
+        if isinstance(trainer.model, FSDPModule) and not trainer.is_fsdp_enabled:
+            raise ConfigError(
+                "transformers' Trainer wraps the model itself, and cannot train one from moe_plugin.shard; leave that "
+                "call out, or train under Lightning or in your own loop."
+            )
         self.trainer, self.monitor = trainer, monitor
         self._inner = {name: getattr(trainer, name) for name in _WRAPPED}
         self._shadowed = {name: vars(trainer).get(name) for name in _WRAPPED}
