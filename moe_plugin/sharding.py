@@ -5,6 +5,7 @@ over the expert axis, and FSDP shards each rank's over the replicas. Every other
 axis and repeated over the replicas. Each parameter is a DTensor of its whole shape, so checkpoints fit any layout.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -80,8 +81,21 @@ def shard_on(model: nn.Module, mesh: DeviceMesh, *, needs_experts: bool = True) 
     for module in (*_blocks(model), model):
         if not isinstance(module, FSDPModule):
             _fully_shard(module, mesh=mesh, ignored_params=whole)
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            vars(module)["save_pretrained"] = functools.partial(_save_given_weights, module)
     if not any(parameter.is_meta for parameter in model.parameters()):
         make_replicas_equal(model)
+
+
+def _save_given_weights(model: Any, *args: Any, **options: Any) -> Any:
+    """transformers cannot write DTensors. Gathering them here would hang a program that saves on one rank only."""
+    if options.get("state_dict") is None:
+        raise ConfigError(
+            "This model is sharded, so its own save_pretrained cannot read the weights; call "
+            "moe_plugin.transformers.save_pretrained(model, folder) on all ranks."
+        )
+    return type(model).save_pretrained(model, *args, **options)
 
 
 def require_experts(model: nn.Module) -> None:

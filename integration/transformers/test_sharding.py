@@ -218,6 +218,7 @@ def on_two_ranks(folder):
         refusal(lambda: shard(shard(stack(), 2), 2)),
         refusal(lambda: load_pretrained(shard(on_meta(folder / "qwen3_moe"), 2), folder / "deepseek_v3")),
         refusal(lambda: fit("qwen3_moe", on_meta(folder / "qwen3_moe"), rank, 2, strategy=ExpertParallelStrategy(2))),
+        refusal(lambda: shard(attach(tiny_model()), 2).save_pretrained(folder / "never")),
     ]
     program = runpy.run_path(str(ROOT / "docs/examples/finetune_transformers.py"))
     paths = [str(folder / name) for name in ("with-tokenizer", "examples.jsonl", "example")]
@@ -315,7 +316,7 @@ def test_our_layer_trains_from_the_meta_device(two):
 
 
 def test_what_cannot_work_is_refused_on_every_rank(two):
-    wanted = ["must divide", "differs", "attach", "already sharded", "lacks", "pretrained="]
+    wanted = ["must divide", "differs", "attach", "already sharded", "lacks", "pretrained=", "on all ranks"]
     for results in two:
         assert [part for part, message in zip(wanted, results["refusals"], strict=True) if part not in message] == []
 

@@ -187,7 +187,8 @@ class Balancer(SelectionBias):
         if self._has_work and not self._in_step:
             raise ConfigError(
                 "This MoE layer has a balance loss, a z-loss or a bias rate, and nothing drives it; call Step.begin "
-                "and Step.end around each step, or give the Trainer the LoadBalancing and ExpertBiasUpdate callbacks. "
+                "and Step.end around each step, or give Lightning's Trainer the LoadBalancing and ExpertBiasUpdate "
+                "callbacks, or transformers' the BalancingCallback. "
                 "Lightning's Tuner runs without callbacks, so for it set these values in them and not in the layer."
             )
         pool_scores = self.observer is not None or self._loss is not switch

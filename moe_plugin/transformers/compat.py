@@ -34,6 +34,7 @@ def in_own_class(model: Any) -> Any:
     """A view of a sharded `model`. transformers takes FSDP's subclass for custom code, and skips its key rules."""
     view: Any = object.__new__(next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule)))
     vars(view).update(vars(model))
+    vars(view).pop("save_pretrained", None)  # `shard` has bound it to the model itself.
     return view
 
 
