@@ -15,7 +15,7 @@ from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_down
 from moe_plugin_kernels.experts import Delay
 from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
-from moe_plugin_kernels.tracing import Handle
+from moe_plugin_kernels.tracing import Handle, without_autocast
 
 
 def compute_experts(
@@ -52,7 +52,7 @@ def compute_experts(
         biases = [None if bias is None else work.loan.with_borrowed(bias, work) for bias in biases]
 
     def experts(w1: list[Tensor], w2: list[Tensor], main_grad: Sequence[bool]) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             return routed_experts(
                 x,
                 work.weights,

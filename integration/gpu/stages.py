@@ -25,6 +25,7 @@ KERNEL_TESTS = (
     "tests/kernels/test_at_scale.py",
     "tests/kernels/test_pieces.py",
     "tests/kernels/test_rows.py",
+    "tests/kernels/test_add_loss.py",
     "tests/kernels/test_route.py::test_a_full_microbatch_is_right_and_repeats_bitwise",
 )
 # `olmo-small` at a size that Triton's interpreter can train.

@@ -1,5 +1,6 @@
 """The choice between `triton_ops` and `torch_ops`, which offer the same operations with the same signatures."""
 
+import functools
 from types import ModuleType
 from typing import Literal
 
@@ -8,6 +9,7 @@ from . import torch_ops
 Backend = Literal["triton", "torch"]
 
 
+@functools.cache
 def operations(backend: Backend) -> ModuleType:
     if backend == "torch":
         return torch_ops

@@ -4,7 +4,6 @@
 and results are contiguous.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +20,7 @@ from .rule import Rule
 from .slots import SlotOrder, schedule_shape
 from .tracing import Handle, operator
 
-_ops: Callable[[str], Any] = functools.cache(operations)
+_ops: Callable[[str], Any] = operations
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -61,7 +61,8 @@ class SlotOrder:
 
 def most_tiles(rows: int, experts: int, height: int) -> int:
     """A bound, for any routing, on the tiles of `height` rows that cover each expert's rows."""
-    return (rows + torch.sym_min(experts, rows) * (height - 1)) // height
+    busy = min(experts, rows) if type(rows) is type(experts) is int else torch.sym_min(experts, rows)
+    return (rows + busy * (height - 1)) // height
 
 
 def schedule_shape(rows: int, experts: int) -> tuple[int, int]:

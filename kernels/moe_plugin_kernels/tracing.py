@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_NOTHING = nullcontext()
 
 
 def operator(fake: Callable[..., Any], *, stateful: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -49,6 +51,13 @@ def _define_stateful(name: str, function: Callable[..., R], fake: Callable[..., 
         tags=(torch.Tag.cudagraph_unsafe,),
     )
     return lambda *arguments: registered(*arguments, torch.empty(0, device="cpu"))
+
+
+def without_autocast(operand: Tensor) -> AbstractContextManager[Any]:
+    """Entering `torch.autocast` takes as long as a launch. A graph keeps it, as its backward may run under autocast."""
+    device = operand.device.type
+    needed = torch.compiler.is_compiling() or torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if needed else _NOTHING
 
 
 def constant(function: Callable[P, R]) -> Callable[P, R]:

@@ -51,9 +51,15 @@ def check_rows(hidden: int, experts: int, rule: Rule, dtype: torch.dtype, device
         result = ops.sort_slots(ids, experts, ids.numel())
         return [result.order[:used], result.position, result.offsets, ops.count_slots(ids, experts)]
 
+    def losses(ops: Any) -> list[Tensor]:
+        counts, sums = operations("torch").route(logits, bias, padding, None, rule)[2:]
+        totals, batch = sums.new_ones(2, 2), (sums[-1], counts[:-1], None, sums[0], rule.top_k, torch.float32)
+        return [ops.add_loss(totals[0], sums[:-2], *batch), ops.add_loss(totals[1], sums[-2], *batch), *totals]
+
     calls: dict[str, Callable[[Any], Any]] = {
         "route": lambda ops: ops.route(logits, bias, padding, None, rule),
         "route_backward": lambda ops: [ops.route_backward(logits, chosen, upstream, per_expert, per_expert[0], rule)],
+        "add_loss": losses,
         "sort_slots": sort,
         "gather_rows": lambda ops: [ops.gather_rows(x, slots)[:used]],
         "sum_rows": lambda ops: [ops.sum_rows(rows, slots)],

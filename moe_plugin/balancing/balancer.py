@@ -7,7 +7,7 @@ that is where routes are counted, where counts are summed over ranks, and where 
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,11 +20,11 @@ from moe_plugin.balancing.bias_state import SelectionBias
 from moe_plugin.balancing.calls import Call, Checkpoints
 from moe_plugin.balancing.counters import TERMS, Counters, StepInputs
 from moe_plugin.balancing.host import Host
-from moe_plugin.balancing.losses import loss_and_gradient, switch
+from moe_plugin.balancing.losses import add_linear_loss, loss_and_gradient, switch
 from moe_plugin.balancing.quantile import Quantile
 from moe_plugin.balancing.report import LayerReport, Observer
 from moe_plugin.balancing.scopes import Microbatch, Scopes
-from moe_plugin.config import Balance, Bias, MoEConfig
+from moe_plugin.config import Balance, Bias, MoEConfig, Scope
 from moe_plugin.config.schedules import value_at
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import Group, group_size
@@ -110,7 +110,7 @@ class Balancer(SelectionBias):
     def require_agreement(self, group: Group) -> None:
         """Collective. Refuses options that differ among the group's ranks. Only the first call communicates."""
         if not torch.compiler.is_compiling() and group_size(group) > self._agreed_ranks:
-            require_same(vars(self.options), group)
+            require_same(self.options.__getstate__(), group)
             self._agreed_ranks = group_size(group)
 
     # Called by routers.
@@ -201,7 +201,7 @@ class Balancer(SelectionBias):
         if not (differentiable or self.watch_only):
             counters.calls_without_loss.add_(1)
         elif self.options.loss_terms:
-            gradients = self._add_losses(scopes)
+            gradients = self._add_losses(scopes, counters, step)
         if "online_global" in self.options.loss_terms:
             step.requested_so_far.add_(scopes.over_all_ranks[0])
         counters.requested.add_(microbatch.requested)
@@ -231,21 +231,25 @@ class Balancer(SelectionBias):
             )
         return self._had_prepass
 
-    def _add_losses(self, scopes: Scopes) -> Gradients:
-        (counters, step), microbatch = self._tensors(), scopes.microbatch
-        scale = self.host.loss_scale(step.loss_scale if self._microbatches else None)
-        dtype, factors = microbatch.weights.dtype, dict(zip(TERMS, step.coefficients * scale, strict=True))
+    def _add_losses(self, scopes: Scopes, counters: Counters, step: StepInputs) -> Gradients:
+        microbatch = scopes.microbatch
+        factors = step.coefficients * self.host.loss_scale(step.loss_scale if self._microbatches else None)
         grad_scores = grad_z = None
-        for loss in self.options.balance.losses:
-            batches = scopes.batches(loss.scope)
-            sums, gradient = loss_and_gradient(self._loss, batches, microbatch)
-            counters.losses[loss.scope].add_(sums)
-            gradient = gradient * (batches.token_weights * factors[loss.scope])
+        for term in self.options.loss_terms:
+            total, factor = counters.losses[term], factors[TERMS.index(term)]
+            if term == "z":
+                grad_z = add_linear_loss(total, microbatch.z_sum, scopes.local, factor, microbatch)
+                continue
+            scope = cast(Scope, term)
+            if self._loss is switch and (pool := scopes.pool(scope)):
+                gradient = add_linear_loss(total, microbatch.score_sums, pool, factor, microbatch)
+            else:
+                batches = scopes.batches(scope)
+                sums, gradient = loss_and_gradient(self._loss, batches, microbatch)
+                total.add_(sums)
+                gradient = (gradient * (batches.token_weights * factor)).to(microbatch.weights.dtype)
             grad_scores = gradient if grad_scores is None else grad_scores + gradient
-        if "z" in self.options.loss_terms:
-            counters.losses["z"].add_(torch.stack([microbatch.z_sum, microbatch.tokens]) * scopes.local_weights)
-            grad_z = (scopes.local_weights * factors["z"]).to(dtype)
-        return None if grad_scores is None else grad_scores.to(dtype), grad_z
+        return grad_scores, grad_z
 
     def _count_for_bias(self, microbatch: Microbatch, frozen: bool) -> None:
         counters, controller = self.counters, self.controller

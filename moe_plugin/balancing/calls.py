@@ -56,7 +56,7 @@ class Call:
 
     def ticket(self) -> Tensor:
         """The call lives at least as long as the tensor's memory, which the router saves for backward."""
-        ticket = torch.tensor([self._number], dtype=torch.float64, device="cpu")
+        ticket = torch.full((1,), self._number, dtype=torch.float64, device="cpu")
         vars(ticket.untyped_storage())["call"] = self
         return ticket
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moe_plugin.balancing.scopes import BalanceBatches, Microbatch
+from moe_plugin.balancing.scopes import BalanceBatches, Microbatch, Pool
 from moe_plugin.compat import autograd_enabled
 from moe_plugin.errors import ConfigError
 from moe_plugin_kernels import count_slots
+from moe_plugin_kernels.backend import operations
+from moe_plugin_kernels.torch_ops.add_loss import relative_load
 
 # (load [..., N], mean scores [..., N]) → loss [...]
 BalanceLossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -17,11 +19,6 @@ BalanceLossFunction = Callable[[Tensor, Tensor], Tensor]
 def switch(load: Tensor, scores: Tensor) -> Tensor:
     """The Switch Transformer's loss, N·Σᵢ fᵢ·Pᵢ, for each expert's share f of the routes and mean score P."""
     return (load * scores).sum(-1)
-
-
-def relative_load(counts: Tensor, dtype: torch.dtype) -> Tensor:
-    """N·f: each count of `[..., N]` over their mean, or zeros where there are no routes."""
-    return counts.to(dtype) * counts.shape[-1] / counts.sum(-1, keepdim=True).clamp(min=1).to(dtype)
 
 
 def balance_loss(scores: Tensor, experts: Tensor) -> Tensor:
@@ -37,6 +34,12 @@ def balance_loss(scores: Tensor, experts: Tensor) -> Tensor:
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     load = relative_load(count_slots(experts, scores.shape[1]), scores.dtype)
     return switch(load, scores.sum(0)) / max(len(scores), 1)
+
+
+def add_linear_loss(total: Tensor, sums: Tensor, pool: Pool, factor: Tensor, microbatch: Microbatch) -> Tensor:
+    """The Switch loss of this rank's score `sums`, or the z-loss, in one kernel; see `torch_ops/add_loss.py`."""
+    batch = pool.requested, pool.earlier, factor, pool.routes_each
+    return operations(microbatch.backend).add_loss(total, sums, microbatch.tokens, *batch, microbatch.weights.dtype)
 
 
 def loss_and_gradient(

@@ -8,6 +8,7 @@ Megatron combine gradients, so a loss has the same strength in every parallel la
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from moe_plugin.balancing.counters import StepInputs
 from moe_plugin.balancing.host import Host
 from moe_plugin.config import Scope
 from moe_plugin.groups import Group, TokenGroups, summed
-from moe_plugin_kernels import count_slots
+from moe_plugin_kernels import Backend, count_slots
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,16 @@ class Microbatch:
     documents: Documents | None  # given if the instance scope is on
     scores: Callable[[], Tensor]  # [T,N], computed only if something asks for them; each row sums to one
     selected_on: tuple[Tensor, str]  # [T,N], and the built-in score that makes of them what the bias is added to
+    backend: Backend = "torch"  # the router's
+
+
+class Pool(NamedTuple):
+    """One balance batch that holds all of this rank's tokens."""
+
+    requested: Tensor  # [N], over all ranks that hold the batch
+    score_sums: Tensor | None  # likewise, if they were asked for
+    routes_each: float | None  # A token weighs this much over the requested routes, or else 1.
+    earlier: Tensor | None = None  # [N]: more routes, which count only in the load
 
 
 @dataclass(frozen=True)
@@ -82,30 +93,32 @@ class Scopes:
         self.microbatch, self.groups = microbatch, host.groups
         self._per_token, self._step, self._pool_scores, self._prepass = host.per_token_loss, step, pool_scores, prepass
 
-    def batches(self, scope: Scope) -> BalanceBatches:
-        microbatch, replicas = self.microbatch, self.groups.replicas
+    def pool(self, scope: Scope) -> Pool | None:
+        """None if the scope has a batch for each document, or takes the step's prepass."""
+        microbatch, earlier = self.microbatch, None
+        if scope == "instance" or (scope == "exact_global" and self._prepass is not False):
+            return None
         if scope == "local":
-            return BalanceBatches(microbatch.requested, microbatch.score_sums, self.local_weights)
-        if scope == "instance":
-            return self._documents()
+            return self.local
         if scope == "microbatch":
-            requested, scores = self._over_shards
+            (requested, scores), parts = self._over_shards, 1
             if microbatch.documents:
                 requested, scores = requested.sum(0), None if scores is None else scores.sum(0)
-            return BalanceBatches(requested, scores, self._weights(requested.sum(), 1))
-        if scope == "exact_global" and self._prepass is not False:
-            return self._whole_step()
-        # In a step of one microbatch, exact_global is the same as synchronized.
-        requested, scores = self.over_all_ranks
-        weights = self._weights(requested.sum(), replicas)
-        if scope == "online_global":
-            requested = requested + self._step.requested_so_far
-        return BalanceBatches(requested, scores, weights)
+        else:  # In a step of one microbatch, exact_global is the same as synchronized.
+            (requested, scores), parts = self.over_all_ranks, self.groups.replicas
+            earlier = self._step.requested_so_far if scope == "online_global" else None
+        return Pool(requested, scores, self._routes_each(parts), earlier)
 
-    @cached_property
-    def local_weights(self) -> Tensor | float:
-        """Token weights of a mean over this rank's own tokens."""
-        return self._weights(self.microbatch.requested.sum(), 1 / self.groups.shards)
+    def batches(self, scope: Scope) -> BalanceBatches:
+        if (pool := self.pool(scope)) is None:
+            return self._documents() if scope == "instance" else self._whole_step()
+        requested = pool.requested if pool.earlier is None else pool.requested + pool.earlier
+        return BalanceBatches(requested, pool.score_sums, self._weights(pool.requested.sum(), pool.routes_each))
+
+    @property
+    def local(self) -> Pool:
+        """This rank's own tokens."""
+        return Pool(self.microbatch.requested, self.microbatch.score_sums, self._routes_each(1 / self.groups.shards))
 
     @cached_property
     def over_all_ranks(self) -> _Sums:
@@ -136,7 +149,8 @@ class Scopes:
         assert microbatch.documents is not None
         routes, index = requested.sum(1, keepdim=True), microbatch.documents.index
         valid = (microbatch.experts[:, :1] >= 0).to(microbatch.weights.dtype)
-        return BalanceBatches(requested, scores, valid * self._weights(routes[index] * (routes > 0).sum(), 1), index)
+        weights = self._weights(routes[index] * (routes > 0).sum(), self._routes_each(1))
+        return BalanceBatches(requested, scores, valid * weights, index)
 
     def _whole_step(self) -> BalanceBatches:
         step = self._step
@@ -146,14 +160,15 @@ class Scopes:
             requested = requested.where(forwards > 0, own_requested)
             scores = scores if own_scores is None else scores.where(forwards > 0, own_scores)
         parts = self.groups.replicas * forwards.long().clamp(min=1)
-        return BalanceBatches(requested, scores, self._weights(requested.sum(), parts))
+        return BalanceBatches(requested, scores, self._weights(requested.sum(), self._routes_each(parts)))
 
-    def _weights(self, routes: Tensor, averaged_over: float | Tensor) -> Tensor | float:
-        """1/tokens for a balance batch of `routes`, times the number of parts that the loop will average it over."""
-        if self._per_token:
-            return 1.0
-        top_k, dtype = self.microbatch.experts.shape[1], self.microbatch.weights.dtype
-        return (averaged_over * top_k) / routes.clamp(min=1).to(dtype)
+    def _routes_each(self, averaged_over: Any) -> Any:
+        """A token's K routes, times the number of parts that the loop will average over. None if the loop sums."""
+        return None if self._per_token else averaged_over * self.microbatch.experts.shape[1]
+
+    def _weights(self, routes: Tensor, routes_each: float | Tensor | None) -> Tensor | float:
+        """Each token's, in a balance batch of `routes`."""
+        return 1.0 if routes_each is None else routes_each / routes.clamp(min=1).to(self.microbatch.weights.dtype)
 
 
 def narrowest_equal(scope: Scope, groups: TokenGroups, microbatches: int) -> Scope:

@@ -338,8 +338,14 @@ class MoEConfig(Options):
     @property
     def loss_terms(self) -> dict[str, Schedule]:
         """The coefficient of each loss that counts at some step: by scope, the main one first, and then "z"."""
+        return self._loss_terms  # type: ignore[attr-defined]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Each forward and backward asks for these several times.
         terms: dict[str, Schedule] = {loss.scope: loss.coeff for loss in self.balance.losses}
-        return terms | ({"z": self.z_loss_coeff} if ever_positive(self.z_loss_coeff) else {})
+        z = {"z": self.z_loss_coeff} if ever_positive(self.z_loss_coeff) else {}
+        object.__setattr__(self, "_loss_terms", terms | z)
 
     @property
     def has_schedule(self) -> bool:

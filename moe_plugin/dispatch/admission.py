@@ -85,11 +85,11 @@ class Admission(nn.Module):
         experts = routes.experts
         if experts.numel() * group_size(self.group) > MAX_ROUTES:
             raise ConfigError(f"{len(experts)} tokens a rank make over {MAX_ROUTES} routes; use smaller microbatches.")
-        mine = torch.cat(
-            [count_slots(experts, self.num_experts, backend=backend), experts.new_full((1,), len(experts))]
-        )
-        everyone = gathered(mine[None], self.group)
-        requested, tokens = everyone[:, :-1], everyone[:, -1]
+        mine = count_slots(experts, self.num_experts, backend=backend) if routes.counts is None else routes.counts[:-1]
+        requested, tokens = mine[None], experts.new_full((1,), len(experts))
+        if group_size(self.group) > 1:
+            everyone = gathered(torch.cat([mine, tokens])[None], self.group)
+            requested, tokens = everyone[:, :-1], everyone[:, -1]
         check_tokens(tokens, len(experts), self.max_tokens)
         if (policy := self.active_policy) is None:
             lost = torch.zeros_like(experts, dtype=torch.bool)

@@ -4,9 +4,8 @@ Whatever touches a balancer is an operator that `torch.compile` does not look in
 each time. So a compiled layer knows nothing of steps, schedules or process groups, and none of them recompiles it.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ def anchor_for(balancer: Balancer, training: bool, differentiable: bool) -> Tens
 
 
 class FusedRoute(torch.autograd.Function):
-    """Logits → experts, weights and the ticket. One kernel does the forward, and one the whole backward."""
+    """Logits → experts, weights, the ticket and the counts. One kernel does the forward, and one the whole backward."""
 
     @staticmethod
     def forward(
@@ -42,7 +41,7 @@ class FusedRoute(torch.autograd.Function):
         select: Callable[[Tensor], Selection],
         rule: Rule,
         backend: Backend,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         experts, weights, counts, sums, ticket = select(logits)
         ctx.save_for_backward(ticket, logits, experts, weights, counts, sums, documents.index if documents else None)
         ctx.documents = documents.count if documents else 0
@@ -50,10 +49,10 @@ class FusedRoute(torch.autograd.Function):
         ctx.mark_non_differentiable(ticket)
         ctx.set_materialize_grads(False)
         _keep_call(ctx, ticket)
-        return experts, weights, ticket
+        return experts, weights, ticket, counts
 
     @staticmethod
-    def backward(ctx: Any, _: Any, grad_weights: Tensor | None, __: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: Any, grad_weights: Tensor | None, *__: Any) -> tuple[Tensor | None, ...]:
         ticket, logits, experts, weights, counts, sums, index = ctx.saved_tensors
         needs_logits, needs_anchor = ctx.needs_input_grad[:2]
         grad_weights = torch.zeros_like(weights) if grad_weights is None else grad_weights
@@ -102,6 +101,19 @@ class Balanced(torch.autograd.Function):
         return grad_weights, *gradients, grad_anchor if needs_anchor else None, None, None, None, None, None
 
 
+class _Scores:
+    """Computes the scores when they are first asked for."""
+
+    def __init__(self, logits: Tensor, score: str) -> None:
+        self._logits, self._score = logits, score
+        self._scores: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self._scores is None:
+            self._scores = scores_of(self._logits, self._score)
+        return self._scores
+
+
 def _keep_call(ctx: Any, ticket: Tensor) -> None:
     """A hook that offloads saved tensors may replace the ticket by a copy. A compiled graph holds the call itself."""
     if not torch.compiler.is_compiling():
@@ -144,8 +156,9 @@ def _fused_backward(
         z_sum=sums[-2],
         tokens=sums[-1],
         documents=None if document_index is None else Documents(document_index, document_count),
-        scores=functools.cache(lambda: scores_of(logits, score)),
+        scores=_Scores(logits, score),
         selected_on=(logits, score),
+        backend=cast(Backend, backend),
     )
     grad_scores, grad_z = _backward(ticket, microbatch, differentiable)
     options = score, normalize, scale, backend

@@ -24,7 +24,7 @@ from moe_plugin.routing.recording import Recording, Replay
 from moe_plugin.routing.scores import Scores, score_function
 from moe_plugin_kernels import library
 from moe_plugin_kernels.rule import Rule
-from moe_plugin_kernels.tracing import Handle, operator
+from moe_plugin_kernels.tracing import Handle, operator, without_autocast
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class RequestedRoutes:
     experts: Tensor  # [T,K] int64; -1 at padding
     weights: Tensor  # [T,K], at least fp32, with the merge rule's scale; 0 at padding
     ticket: Tensor | None = None  # names the router's call, to which capacity reports its drops
+    counts: Tensor | None = None  # int64, if known: each expert's routes, and then one more number
 
 
 class Router(nn.Module):
@@ -76,7 +77,7 @@ class Router(nn.Module):
         """`x [T,H]`. `padding [T]` is True at tokens that request nothing; the caller may have `zeroed` their rows."""
         if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             logits = self.logits(x)
             return self._request(logits, padding, documents, self.given_experts(logits, padding, input_ids))
 
@@ -208,7 +209,7 @@ class _WideLinear(torch.autograd.Function):
         # On a GPU, 16-bit operands keep the products on tensor cores; they still accumulate in fp32.
         dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else grad_logits.dtype
         grad_logits = grad_logits.to(dtype)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             grad_x = (grad_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
             grad_weight = (grad_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return grad_x, grad_weight

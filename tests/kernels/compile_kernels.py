@@ -32,6 +32,7 @@ from moe_plugin_kernels import (
     routed_experts,
     shared_down,
     sort_slots,
+    triton_ops,
 )
 from moe_plugin_kernels.matrices import Matrices
 from moe_plugin_kernels.rule import Rule
@@ -139,6 +140,9 @@ def run_layer(case, tokens, rows):
     logits, bias = meta(tokens, case.experts, dtype=torch.float32), meta(case.experts, dtype=torch.float32)
     experts, weights, *_ = library.route(logits, bias, meta(tokens, dtype=torch.bool), None, *rule, "triton")
     library.route_backward(logits, experts, weights, bias, bias[0], rule.score, rule.normalize, 2.5, "triton")
+    counts, sums = meta(case.experts, dtype=torch.int64), meta(case.experts, dtype=torch.float64)
+    for loss, earlier, each in ((sums, counts, 8), (sums[0], None, None)):
+        triton_ops.add_loss(sums[:2], loss, sums[0], counts, earlier, sums[0], each, torch.float32)
     if case.every_router:
         for forced, by_scores in ((None, None), (experts, logits)):
             library.route(logits, bias, None, forced, *Rule(case.top_k), "triton")

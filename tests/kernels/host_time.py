@@ -2,7 +2,7 @@
 
     python tests/kernels/host_time.py
 
-Triton binds and specialises every call as usual; only compiling and the driver are left out. The tensors are tiny, so
+Each launch takes its usual way through Triton; only compiling and the driver are left out. The tensors are tiny, so
 torch's operations cost little more than their dispatch. To compare commits, run it with each on PYTHONPATH.
 """
 
@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from moe_plugin import MoE, MoEConfig, Step
@@ -20,11 +21,17 @@ from moe_plugin_kernels import sort_slots
 from moe_plugin_kernels.triton_ops import launch
 
 
+def stub_kernel(run):
+    kernel = object.__new__(CompiledKernel)
+    vars(kernel).update(name="", src=None, module=0, _module_pid=None, function=0, packed_metadata=None, _run=run)
+    return kernel
+
+
 def stub_launches():
     def nothing(*arguments):
         return None
 
-    kernel = SimpleNamespace(function=None, packed_metadata=None, launch_metadata=nothing, run=nothing)
+    kernel = stub_kernel(nothing)
     target, hopper = GPUTarget("cuda", 90, 32), launch.Hardware(hopper=True, multiprocessors=132)
     driver = SimpleNamespace(get_current_device=int, get_current_stream=nothing, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)

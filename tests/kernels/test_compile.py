@@ -10,7 +10,7 @@ import pytest
 
 from moe_plugin_kernels.triton_ops.tilings import HOPPER
 
-ROUTER = {"route", "add_partials", "route_backward", "count_slots", "scan_counts", "place_slots"}
+ROUTER = {"route", "add_partials", "route_backward", "add_loss", "count_slots", "scan_counts", "place_slots"}
 MOVERS = {"schedule", "gather_rows", "sum_rows", "pull_rows", "sum_partials", "zero_unused", "activate"}
 LENDING = {"plan_loans", "move_matrices", "clear_matrices"}
 ROUTER_ALONE = {"route", "add_partials", "route_backward", "count_needed_biases"}

@@ -1,8 +1,10 @@
 import heapq
 import inspect
 import itertools
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,18 @@ def test_importing_the_package_needs_no_triton():
     subprocess.run(
         [sys.executable, "-c", "import sys; sys.modules['triton'] = None; import moe_plugin_kernels"], check=True
     )
+
+
+@pytest.mark.slow
+def test_direct_launches_run_the_kernels_that_triton_would():
+    command, environment = (
+        [sys.executable, "-m", "tests.kernels.direct_launches"],
+        os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    direct, launches = map(
+        int, subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).split()
+    )
+    assert launches / 2 < direct < launches
 
 
 def test_unknown_backend_is_refused():

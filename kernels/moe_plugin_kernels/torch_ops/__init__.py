@@ -4,6 +4,7 @@ Operands are contiguous, and nothing here is differentiable. The products' twins
 """
 
 from .activate import activate, activate_backward
+from .add_loss import add_loss
 from .count_needed_biases import count_needed_biases
 from .gather_rows import gather_rows
 from .move_matrices import add_peer_matrices, clear_matrices, push_matrices
@@ -17,6 +18,7 @@ from .sum_rows import sum_rows
 __all__ = [
     "activate",
     "activate_backward",
+    "add_loss",
     "add_peer_matrices",
     "clear_matrices",
     "count_needed_biases",

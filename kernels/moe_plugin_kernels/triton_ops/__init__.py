@@ -5,6 +5,7 @@ nothing here waits for the device. Kernel arguments annotated `tl.tensor` are po
 """
 
 from .activate import activate, activate_backward
+from .add_loss import add_loss
 from .count_needed_biases import count_needed_biases
 from .down_backward import down_backward
 from .gate_up import gate_up
@@ -23,6 +24,7 @@ from .weight_grad import weight_grad
 __all__ = [
     "activate",
     "activate_backward",
+    "add_loss",
     "add_peer_matrices",
     "clear_matrices",
     "count_needed_biases",

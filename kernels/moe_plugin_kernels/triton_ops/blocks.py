@@ -29,8 +29,9 @@ def halves_argument(pre: Tensor, kind: Activation, tiling: Tiling, height: int, 
     """The gates and the ups in `pre`, for blocks of `width` activations. Unless they lie apart, `pre` and None."""
     if kind.interleaved or not kind.gated:
         return rows_argument(pre, tiling, height, kind.halves * width), None
-    gates, ups = (rows_argument(half, tiling, height, width) for half in kind.split(pre))
-    return gates, ups
+    columns = pre.shape[1] // 2
+    ups = rows_argument(pre[:, columns:], tiling, height, width)
+    return _rebased(ups, pre) if tiling.tma else pre, ups
 
 
 def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:

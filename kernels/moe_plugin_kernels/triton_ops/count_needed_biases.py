@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import next_power_of_2, on_device_of, token_blocks
+from .launch import launch, next_power_of_2, token_blocks
 from .scores import affinities, softmax_over
 
 
@@ -16,20 +16,21 @@ def count_needed_biases(logits: Tensor, bias: Tensor, experts: Tensor, score: st
     if tokens:
         lanes = next_power_of_2(size)
         blocks, block = token_blocks(tokens, lanes)
-        with on_device_of(logits):
-            _count_needed_biases[(blocks,)](
-                logits,
-                bias,
-                experts,
-                counts,
-                tokens,
-                N=size,
-                K=experts.shape[1],
-                SCORE=score,
-                BINS=bins,
-                BN=lanes,
-                **block,
-            )
+        launch(
+            _count_needed_biases,
+            (blocks,),
+            logits,
+            bias,
+            experts,
+            counts,
+            tokens,
+            N=size,
+            K=experts.shape[1],
+            SCORE=score,
+            BINS=bins,
+            BN=lanes,
+            **block,
+        )
     return counts
 
 

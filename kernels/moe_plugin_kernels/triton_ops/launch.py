@@ -1,13 +1,14 @@
 """How kernels are launched. Blocks depend on the GPU, the dtype and the widths, and never on the load."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Triton 3.10 changes this default, and 3.9 warns about every kernel that relies on it.
 OPTIONS: dict[str, Any] = {"enable_fp_fusion": True}
@@ -21,10 +22,11 @@ class Hardware:
 
 # Triton's interpreter cannot run inline PTX.
 INLINE_PTX = not triton.knobs.runtime.interpret
-_ALREADY = nullcontext()
 # The most programs that route, and that sort. They are the same on every GPU, and so is the order of the sums.
 ROUTING_PROGRAMS = 1024
 SORTING_PROGRAMS = 512
+
+_compiled: dict[tuple[Any, ...], tuple[CompiledKernel, list[Any]]] = {}  # each with its constants in order
 
 
 @functools.cache
@@ -58,16 +60,37 @@ def token_blocks(tokens: int, lanes: int, elements: int = 1024) -> tuple[int, di
     return cdiv(tokens, height), {"BT": height, "num_warps": warps, **OPTIONS}
 
 
-def on_device_of(operand: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device's current stream, wherever its arguments are."""
-    if operand.is_cuda:
-        return _ALREADY if operand.get_device() == torch.cuda.current_device() else torch.cuda.device_of(operand)
-    if operand.is_cpu and not triton.knobs.runtime.interpret:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any) -> None:
+    """Run `kernel` on the device of its first argument. Pass its compile-time constants by name, and only those.
+
+    Triton binds and classifies all arguments anew in each call. So only the first call of a kind goes that way, and
+    later ones go straight to the compiled kernel that it returned.
+    """
+    device = first.get_device()
+    if first.is_cuda and device != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device, wherever its arguments are.
+            launch(kernel, grid, first, *rest, **constants)
+        return
+    key = kernel.fn, device, *constants, *constants.values(), *map(_kind, (first, *rest))
+    if known := _compiled.get(key):
+        compiled, values = known
+        compiled[(*grid, 1, 1)[:3]](first, *rest, *values)
+        return
+    if first.is_cpu and not triton.knobs.runtime.interpret:
         raise RuntimeError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1; use backend='torch' on a CPU")
-    return _ALREADY
+    compiled = kernel[grid](first, *rest, **constants)
+    # The interpreter compiles nothing, and on AMD's GPUs Triton also specialises on a tensor's size.
+    if isinstance(compiled, CompiledKernel) and not torch.version.hip:
+        _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[1 + len(rest) :]]
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """Run `kernel` on the device of its first argument."""
-    with on_device_of(first):
-        kernel[grid](first, *arguments, **constants)
+def _kind(argument: Any) -> Any:
+    """All that Triton may specialise a kernel on."""
+    kind = type(argument)
+    if kind is int:
+        return argument == 1, argument % 16 == 0, argument >> 31
+    if kind is TensorDescriptor:
+        return argument.base.dtype, *argument.block_shape
+    if argument is None or kind is float:
+        return kind
+    return argument.dtype, "unaligned" if argument.data_ptr() % 16 else "aligned"

@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import on_device_of, row_blocks
+from .launch import launch, row_blocks
 from .sum_rows import sum_type
 
 
@@ -22,8 +22,9 @@ def pull_rows(
     out = torch.empty(count, width, dtype=dtype, device=row.device)
     if count:
         grid, block = row_blocks(count, width)
-        with on_device_of(out):
-            _pull_rows[grid](addresses, rank, row, out, start, count, W=width, J=per_row, SUM=sum_type(dtype), **block)
+        launch(
+            _pull_rows, grid, addresses, rank, row, out, start, count, W=width, J=per_row, SUM=sum_type(dtype), **block
+        )
     return out
 
 

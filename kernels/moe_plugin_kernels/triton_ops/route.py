@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rule import Rule
 from . import launch
-from .launch import OPTIONS, cdiv, next_power_of_2, on_device_of, token_blocks
+from .launch import OPTIONS, cdiv, next_power_of_2, token_blocks
 from .scores import affinities, log_affinities, softmax_over
 
 # Below the key of every float.
@@ -31,33 +31,36 @@ def route(
     partials = sums.new_empty(programs, 2 * size + 3)
     # Left to itself, ptxas spills at 384 experts to stay at 96 registers. Narrow routers can need more than 128.
     registers = {"maxnreg": 128} if size > 256 and not torch.version.hip else {}
-    with on_device_of(logits):
-        _route[(programs,)](
-            logits,
-            bias,
-            padding,
-            forced,
-            experts,
-            weights,
-            partials,
-            tokens,
-            blocks,
-            float(rule.scale),
-            N=size,
-            K=rule.top_k,
-            SCORE=rule.score,
-            NORMALIZE=rule.normalize,
-            GROUPS=groups,
-            GROUP_TOP_K=rule.group_top_k,
-            GROUP_SCORE_K=rule.group_score_k,
-            MASS=rule.mass,
-            Z=rule.z,
-            BK=next_power_of_2(rule.top_k),
-            **lanes,
-            **block,
-            **registers,
-        )
-        _add_partials[(cdiv(2 * size + 3, 8),)](partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS)
+    launch.launch(
+        _route,
+        (programs,),
+        logits,
+        bias,
+        padding,
+        forced,
+        experts,
+        weights,
+        partials,
+        tokens,
+        blocks,
+        float(rule.scale),
+        N=size,
+        K=rule.top_k,
+        SCORE=rule.score,
+        NORMALIZE=rule.normalize,
+        GROUPS=groups,
+        GROUP_TOP_K=rule.group_top_k,
+        GROUP_SCORE_K=rule.group_score_k,
+        MASS=rule.mass,
+        Z=rule.z,
+        BK=next_power_of_2(rule.top_k),
+        **lanes,
+        **block,
+        **registers,
+    )
+    launch.launch(
+        _add_partials, (cdiv(2 * size + 3, 8),), partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS
+    )
     return experts, weights, counts, sums
 
 

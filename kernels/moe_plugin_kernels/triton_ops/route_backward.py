@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..rule import Rule
-from .launch import next_power_of_2, on_device_of, token_blocks
+from .launch import launch, next_power_of_2, token_blocks
 from .scores import affinities, log_affinities, log_slopes, softmax_over
 
 
@@ -17,24 +17,25 @@ def route_backward(
     if tokens:
         lanes = next_power_of_2(size)
         blocks, block = token_blocks(tokens, lanes)
-        with on_device_of(logits):
-            _route_backward[(blocks,)](
-                logits,
-                experts,
-                by_weights,
-                by_scores,
-                by_z,
-                out,
-                tokens,
-                float(rule.scale),
-                N=size,
-                K=experts.shape[1],
-                SCORE=rule.score,
-                NORMALIZE=rule.normalize,
-                BY_TOKEN=by_scores is not None and by_scores.dim() == 2,
-                BN=lanes,
-                **block,
-            )
+        launch(
+            _route_backward,
+            (blocks,),
+            logits,
+            experts,
+            by_weights,
+            by_scores,
+            by_z,
+            out,
+            tokens,
+            float(rule.scale),
+            N=size,
+            K=experts.shape[1],
+            SCORE=rule.score,
+            NORMALIZE=rule.normalize,
+            BY_TOKEN=by_scores is not None and by_scores.dim() == 2,
+            BN=lanes,
+            **block,
+        )
     return out
 
 

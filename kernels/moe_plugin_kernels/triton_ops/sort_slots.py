@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..slots import SlotOrder
 from . import launch
-from .launch import OPTIONS, cdiv, next_power_of_2, on_device_of, token_blocks
+from .launch import OPTIONS, cdiv, next_power_of_2, token_blocks
 
 
 def count_slots(experts: Tensor, num_experts: int) -> Tensor:
@@ -30,26 +30,25 @@ def sort_slots(experts: Tensor, num_experts: int, rows: int) -> SlotOrder:
     )
     if experts.numel() == 0:
         return SlotOrder(order, position, offsets.zero_())
-    totals, table, stretches = _histogram(experts, num_experts)
-    with on_device_of(experts):
-        _place_slots[(len(table),)](experts, table, totals, order, position, offsets, rows, **stretches)
-    return SlotOrder(order, position, offsets)
+    totals, table, each, block = _histogram(experts, num_experts)
+    arguments = experts, table, totals, order, position, offsets, rows, experts.numel(), each
+    launch.launch(_place_slots, table.shape[:1], *arguments, **block)
+    return SlotOrder.unchecked(order, position, offsets)
 
 
-def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Each expert's slots `[E]`, those that come before each stretch `[programs,E]`, and how stretches are cut."""
+def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, int, dict[str, Any]]:
+    """Each expert's slots `[E]`, those before each stretch `[programs,E]`, the blocks in a stretch, and the block."""
     lanes = next_power_of_2(num_experts)
     blocks, block = token_blocks(experts.numel(), lanes, elements=2048)
     each = cdiv(blocks, launch.SORTING_PROGRAMS)
-    table = experts.new_empty(cdiv(blocks, each), num_experts, dtype=torch.int32)
+    programs = cdiv(blocks, each)
+    table = experts.new_empty(programs, num_experts, dtype=torch.int32)
     totals = experts.new_empty(num_experts, dtype=torch.int64)
-    stretches = {"count": experts.numel(), "blocks": each, "E": num_experts, "BE": lanes, **block}
-    with on_device_of(experts):
-        _count_slots[(len(table),)](experts, table, **stretches)
-        _scan_counts[(cdiv(num_experts, 8),)](
-            table, totals, len(table), E=num_experts, BP=launch.SORTING_PROGRAMS, BE=8, **OPTIONS
-        )
-    return totals, table, stretches
+    block |= {"E": num_experts, "BE": lanes}
+    launch.launch(_count_slots, (programs,), experts, table, experts.numel(), each, **block)
+    scan = {"E": num_experts, "BP": launch.SORTING_PROGRAMS, "BE": 8, **OPTIONS}
+    launch.launch(_scan_counts, (cdiv(num_experts, 8),), table, totals, programs, **scan)
+    return totals, table, each, block
 
 
 @triton.jit
