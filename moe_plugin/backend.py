@@ -172,8 +172,18 @@ def _defaults(request: _Request, shape: Shape, device: torch.device) -> tuple[di
     reason = against_triton(device, getattr(torch, shape.dtype)) or (None if request.triton else "triton=false")
     if reason is None:
         slow = "" if grouped_mm_is_fast(shape, device) else ", and PyTorch has no fast grouped product for them"
-        reason = f"our Triton kernels have not been timed on this GPU and shape{slow}; {HOW_TO_MEASURE}"
+        reason = f"our Triton kernels have not been timed on this GPU and shape{slow}; {how_to_measure(shape)}"
     return dict.fromkeys(PRODUCTS, library), reason
+
+
+def how_to_measure(shape: Shape) -> str:
+    """Megatron's layers are tuned by their recipe or job. Any other needs flags, or its table would not fit."""
+    if shape.main_grad:
+        return HOW_TO_MEASURE
+    dtype = shape.dtype.replace("bfloat", "bf").replace("float", "fp")
+    flags = f"--dtype {dtype} --activation '{shape.activation}' --layout {shape.layout} --main-grad off"
+    sizes = f"{shape.hidden},{shape.width},0,{shape.experts},TOP_K"
+    return f"run `moe-plugin tune --shape {sizes} {flags}{' --transposed' * shape.transposed}` to measure"
 
 
 def _library(shape: Shape, device: torch.device) -> str:

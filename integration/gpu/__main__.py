@@ -25,7 +25,7 @@ def main():
     option("--out", type=Path, default=Path("runs/gpu"), help="the folder for the page, the logs and the tuned tables")
     option("--full", action="store_true", help="then all GPU tests and benchmark shapes; up to an hour more")
     option("--toy", action="store_true", default=not gpu, help="at toy size, as without a GPU")
-    option("--only", nargs="+", metavar="STAGE", default=[], help="run only these stages")
+    option("--only", nargs="+", metavar="STAGE", default=[], help="run only these, and write a page of their own")
     option("--patience", type=float, default=1, help="multiplies each time limit, for a slower machine")
     arguments = parser.parse_args()
     if not arguments.patience > 0:
@@ -51,12 +51,14 @@ def main():
         os.environ["TRITON_INTERPRET"] = "1"
     for name in (signal.SIGTERM, signal.SIGHUP):  # The stages have sessions of their own, and would not hear these.
         signal.signal(name, signal.default_int_handler)
+    # A stage that is run again must not cost the others' results.
+    page = f"report-{'-'.join(arguments.only)}.md" if arguments.only else PAGE
     try:
-        return int(not Runner(planned, folder, _heading(gpu, arguments.toy), lambda: _tables(folder)).run())
+        return int(not Runner(planned, folder, _heading(gpu, arguments.toy), lambda: _tables(folder), page).run())
     except KeyboardInterrupt:
         return 130
     finally:
-        print(f"The report is {folder / PAGE}")
+        print(f"The report is {folder / page}")
 
 
 def _heading(gpu, toy):

@@ -25,8 +25,8 @@ class Result:
 
 
 class Runner:
-    def __init__(self, rounds, folder, heading, footer=lambda: ""):
-        self.folder, self.heading, self.footer = folder, heading, footer
+    def __init__(self, rounds, folder, heading, footer=lambda: "", page=PAGE):
+        self.folder, self.heading, self.footer, self.page = folder, heading, footer, page
         self.rounds = [[Result(stage) for stage in stages] for stages in rounds]
         self.results = [result for results in self.rounds for result in results]
 
@@ -80,7 +80,7 @@ class Runner:
                 logs = [self._log(result.stage, stream).read_text("utf-8", "replace") for stream in streams]
                 shown = [f"$ python -m {result.stage.command}", *(log[-_MOST_CHARACTERS:].rstrip() for log in logs)]
                 parts += [f"## {result.stage.name}: {result.state}", fenced("\n".join(shown))]
-        write_text(self.folder / PAGE, "\n\n".join([*parts, self.footer()]).rstrip() + "\n")
+        write_text(self.folder / self.page, "\n\n".join([*parts, self.footer()]).rstrip() + "\n")
 
 
 def fenced(text):

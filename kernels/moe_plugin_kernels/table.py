@@ -70,7 +70,7 @@ def lookup(shape: Shape, device: torch.device) -> Entry | None:
             return _parse(json.loads(path.read_bytes()), key_of(shape, device))
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             reason = error if isinstance(error, _Stale) else f"it is damaged ({type(error).__name__}: {error})"
             logger.warning(f"The tuned kernels in {path} are ignored, since {reason}. Run `moe-plugin tune` again.")
     return None

@@ -62,6 +62,7 @@ def test_a_damaged_entry_is_ignored_with_a_warning(content, caplog):
         (lambda stored: stored["key"].update(triton="2.1"), "triton 2.1"),
         (lambda stored: stored["sources"].update(down="0"), "the code of down has changed"),
         (lambda stored: stored["choice"].update(down="triton_1x1x1"), "no candidate triton_1x1x1"),
+        (lambda stored: stored.update(tokens=float("inf")), "damaged"),
     ],
 )
 def test_a_stale_entry_is_ignored_with_a_warning(spoil, reason, caplog):

@@ -37,7 +37,8 @@ def can_hold(device: torch.device) -> bool:
 
 def seconds_while_held(step: Callable[[], object], steps: int, multiprocessors: int) -> float | None:
     """The GPU's time for `steps` warm calls, or None if that many multiprocessors were not held throughout."""
-    stop = torch.zeros(1, dtype=torch.int32, device="cuda")
+    # CUDA loads a kernel at its first use, and that may wait for the holder. So the fill that stops it runs once now.
+    stop = torch.empty(1, dtype=torch.int32, device="cuda").fill_(1).zero_()
     places = stop.new_zeros(multiprocessors)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     never = stop.new_empty(1, dtype=torch.float16)

@@ -2,11 +2,9 @@
 
 import argparse
 import os
-import typing
 from typing import Any
 
 from moe_plugin import ConfigError
-from moe_plugin.config import Activation
 from moe_plugin_recipes.arguments import add_import, import_modules
 from moe_plugin_recipes.bench.arguments import at_least, parse_shape
 from moe_plugin_recipes.bench.options import launched_ranks
@@ -14,7 +12,7 @@ from moe_plugin_recipes.bench.plan import SHAPES
 from moe_plugin_recipes.plan.job import load_job
 
 SAMPLES, TIMEOUT = 5, 90
-_FOR_SHAPES = ("tokens", "dtype", "activation", "layout", "main_grad")
+_FOR_SHAPES = ("tokens", "dtype", "activation", "layout", "main_grad", "transposed")
 
 
 def add_tune(commands: Any) -> None:
@@ -41,7 +39,10 @@ def add_tune(commands: Any) -> None:
     option = parser.add_argument_group("with --shape").add_argument
     option("--tokens", type=at_least(1), help="(default: 16384 on a GPU, 512 on a CPU)")
     option("--dtype", choices=("bf16", "fp16", "fp32"), help="(default: bf16 on a GPU, fp32 on a CPU)")
-    option("--activation", choices=typing.get_args(Activation), help="(default: swiglu)")
+    option(
+        "--activation", help="a name, and any settings: 'quick_geglu clamp=7 offset=1 interleaved' (default: swiglu)"
+    )
+    option("--transposed", action="store_true", default=None, help="weights lie as gpt-oss's do in transformers")
     option("--layout", choices=("stack", "separate"), help="one tensor, or one an expert as in Megatron (the default)")
     option("--main-grad", choices=("on", "off", "both"), help="fp32 accumulation, as in Megatron (default: on)")
     parser.set_defaults(run=_tune)

@@ -10,8 +10,8 @@
 - `shape`, `rows`: the table's key, and the routes that were timed.
 
 The whole layer is on one rank, with at least two experts and a top-k of at least 2. It leaves out an activation's
-clamps, and takes `swiglu` for `quick_geglu` and `situ_glu`. Without a GPU, the `torch` and `grouped_mm` candidates are
-tuned for the CPU.
+clamps, takes `swiglu` for `quick_geglu` and `situ_glu`, and has its weights as Megatron does. Without a GPU, the
+`torch` and `grouped_mm` candidates are tuned for the CPU.
 """
 
 from moe_plugin_kernels.candidates import LIBRARY, PRODUCTS

@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.backend import shape_of
+from moe_plugin_kernels.activation import FUNCTIONS, Activation
 from moe_plugin_kernels.candidates import Shape
 from moe_plugin_recipes.bench.plan import TARGET_TOKENS
 from moe_plugin_recipes.convert.weights import DTYPES
@@ -36,20 +38,37 @@ class Target:
         shape = self.shape
         return (
             f"{shape.experts} experts of {shape.hidden} × {shape.width}, {shape.activation}, {shape.dtype}, "
-            f"layout {shape.layout}{', main_grad' * shape.main_grad}, {self.rows} rows"
+            f"layout {shape.layout}{', transposed' * shape.transposed}{', main_grad' * shape.main_grad}, "
+            f"{self.rows} rows"
         )
 
 
 def of_shapes(arguments: argparse.Namespace, gpu: bool) -> list[Target]:
     dtype = DTYPES[arguments.dtype or ("bf16" if gpu else "fp32")]
     tokens, targets = arguments.tokens or (TARGET_TOKENS if gpu else 512), []
+    activation, interleaved = _activation(arguments.activation or "swiglu")
+    stored = {"transposed": bool(arguments.transposed), "interleaved": interleaved}
     for sizes in arguments.shape:
         count, width = sizes.num_experts, sizes.expert_width
-        options = MoEConfig(sizes.hidden_size, width, count, sizes.top_k, activation=arguments.activation or "swiglu")
+        options = MoEConfig(sizes.hidden_size, width, count, sizes.top_k, **activation)
         for main_grad in {"on": [True], "off": [False], "both": [True, False]}[arguments.main_grad or "on"]:
-            shape = shape_of(options, count, width, dtype, arguments.layout or "separate", main_grad)
+            shape = shape_of(options, count, width, dtype, arguments.layout or "separate", main_grad, **stored)
             targets.append(Target(shape, tokens * sizes.top_k, sizes.top_k, sizes.shared_width))
     return targets
+
+
+def _activation(text: str) -> tuple[dict[str, Any], bool]:
+    """The options of a layer with this activation, and whether its gates and ups are interleaved."""
+    try:
+        kind = Activation.parse(text)
+    except (ValueError, TypeError):
+        raise ConfigError(
+            f"--activation is {text!r}; give one of {', '.join(FUNCTIONS)}, and then any of clamp=X, offset=X, "
+            "gate_cap=X, up_cap=X and, with a gate, interleaved."
+        ) from None
+    settings = {"clamp": kind.clamp, "offset": kind.offset, "cap": kind.gate_cap, "up_cap": kind.up_cap}
+    given = {f"activation_{name}": value for name, value in settings.items() if value}
+    return {"activation": kind.name, **given}, kind.interleaved
 
 
 def of_recipe(recipe: Recipe) -> Target:

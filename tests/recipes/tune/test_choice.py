@@ -1,15 +1,20 @@
 """From scripted measurements to the stored entry, and the command's refusals."""
 
-import pytest
+import shlex
 
+import pytest
+import torch
+
+from moe_plugin import ConfigError, MoEConfig
+from moe_plugin.backend import how_to_measure, shape_of
 from moe_plugin_kernels import table
 from moe_plugin_kernels.candidates import PRODUCTS, Shape
 from moe_plugin_recipes.bench.plan import Job
 from moe_plugin_recipes.bench.workers import Workers
-from moe_plugin_recipes.cli import main
+from moe_plugin_recipes.cli import _parser, main
 from moe_plugin_recipes.plan.job import load_job
 from moe_plugin_recipes.tune import layers, products, report
-from moe_plugin_recipes.tune.target import Target, of_recipe
+from moe_plugin_recipes.tune.target import Target, of_recipe, of_shapes
 from moe_plugin_recipes.tune.tuner import tune
 
 TIMES = {
@@ -105,3 +110,23 @@ def test_a_cache_that_cannot_be_written_is_refused_before_any_work(tmp_path, cap
 def test_a_lone_expert_is_tuned_under_the_key_that_its_layer_reads():
     recipe = load_job("olmo-tiny", ["parallel.expert=8", "train.global_batch=32"]).recipe
     assert of_recipe(recipe).shape == Shape(96, 96, 1, "swiglu", "float32", "stack", main_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "as_gpt_oss"),
+    [
+        ({}, torch.float32, False),
+        ({"activation": "situ_glu", "activation_cap": 4, "activation_up_cap": 25}, torch.float16, False),
+        ({"activation": "quick_geglu", "activation_clamp": 7, "activation_offset": 1}, torch.bfloat16, True),
+    ],
+)
+def test_the_command_that_auto_names_tunes_the_layers_own_shape(options, dtype, as_gpt_oss):
+    shape = shape_of(MoEConfig(32, 16, 8, 2, **options), 4, 16, dtype, transposed=as_gpt_oss, interleaved=as_gpt_oss)
+    words = shlex.split(how_to_measure(shape).split("`")[1].replace("TOP_K", "2"))[1:]
+    assert [str(target.shape) for target in of_shapes(_parser().parse_args(words), gpu=True)] == [str(shape)]
+
+
+@pytest.mark.parametrize("text", ["swish", "swiglu clamp", "swiglu limit=3", "relu interleaved", " "])
+def test_an_unknown_activation_is_refused(text):
+    with pytest.raises(ConfigError, match="give one of swiglu"):
+        of_shapes(_parser().parse_args(["tune", "--shape", "fine", "--activation", text]), gpu=False)
