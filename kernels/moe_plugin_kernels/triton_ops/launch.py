@@ -71,7 +71,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **cons
         with torch.cuda.device(device):  # Triton launches on the current device, wherever its arguments are.
             launch(kernel, grid, first, *rest, **constants)
         return
-    key = kernel.fn, device, *constants, *constants.values(), *map(_kind, (first, *rest))
+    # Most arguments are aligned tensors, for which a call would cost more than the answer.
+    kinds = [a.dtype if type(a) is Tensor and a.data_ptr() % 16 == 0 else _kind(a) for a in (first, *rest)]
+    key = kernel.fn, device, *constants, *constants.values(), *kinds
     if known := _compiled.get(key):
         compiled, values = known
         compiled[(*grid, 1, 1)[:3]](first, *rest, *values)
@@ -93,4 +95,4 @@ def _kind(argument: Any) -> Any:
         return argument.base.dtype, *argument.block_shape
     if argument is None or kind is float:
         return kind
-    return argument.dtype, "unaligned" if argument.data_ptr() % 16 else "aligned"
+    return argument.dtype, argument.data_ptr() % 16 == 0
