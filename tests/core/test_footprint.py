@@ -57,7 +57,7 @@ def test_routing_and_sorting_are_left_to_the_kernels():
     names = launches()
     assert names.count("_route") == names.count("_route_backward") == names.count("_place_slots") == 1
     assert not {"sort", "topk", "_softmax", "scatter_add_", "gather"} & set(names)
-    assert len(names) <= 65
+    assert len(names) <= 45
 
 
 class OneDevice(TorchDispatchMode):
