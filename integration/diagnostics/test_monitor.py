@@ -25,7 +25,6 @@ from integration.megatron.models import (
     case,
     gpt,
     megatron_config,
-    moe_layer,
     seed,
     start,
 )
@@ -232,14 +231,9 @@ def predictions_and_refusals(folder):
     with pytest.raises(ConfigError, match="already has a monitor"):
         RoutingWatch(folder).attach(model)
     watch.close()
-    layer = moe_layer(megatron_config())
-    vars(layer.config).update(LIMIT, moe_router_load_balancing_type="sinkhorn")  # Megatron's config refuses the pair.
-    with pytest.raises(ConfigError, match="top-k routing only"):
-        RoutingWatch(folder).attach(layer)
-    assert "routing" not in vars(layer.router)
 
 
-def test_a_stock_models_prediction_loss_is_logged_and_what_cannot_be_watched_is_refused(tmp_path):
+def test_a_stock_models_prediction_loss_is_logged_and_a_second_monitor_is_refused(tmp_path):
     run_ranks(1, predictions_and_refusals, tmp_path)
 
 

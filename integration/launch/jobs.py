@@ -55,6 +55,8 @@ class Run(Callback):
     grad_norm: dict = field(default_factory=dict)
     parts: set = field(default_factory=set)  # the class names of this rank's MoE layers and their parts
     gradients: dict = field(default_factory=dict)  # this rank's, of the last step
+    biases: dict = field(default_factory=dict)  # this rank's, by name
+    skipped: list = field(default_factory=list)
     printed: str = ""
 
     def on_train_start(self, context):
@@ -65,7 +67,12 @@ class Run(Callback):
 
     def on_train_step_end(self, context):
         step = context.train_state.iteration + 1
-        self.grad_norm[step] = float(context.grad_norm)
+        self.grad_norm[step] = float(context.grad_norm or 0)
+        self.skipped += [step] * bool(context.skipped_iter)
+        routers = [each for chunk in context.model for each in chunk.named_modules() if each[0].endswith(".router")]
+        self.biases[step] = {
+            name: router.state_dict().get("expert_bias", torch.zeros(0)).clone() for name, router in routers
+        }
         self.gradients = {
             (index, name): parameter.main_grad.clone()
             for index, chunk in enumerate(context.model)

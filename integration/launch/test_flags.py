@@ -31,7 +31,7 @@ STAGES = "--pipeline-model-parallel-size 2"
 MORE_JOBS = {
     "overlap schedule": (f"{EXPERTS} {QWEN3} --bf16 --overlap-moe-expert-parallel-comm", STOCK_DISPATCHER, BF16),
     "forced balancing": (f"{EXPERTS} {SHARDED} {QWEN3} --moe-router-force-load-balancing", OURS, FP32),
-    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", BALANCED, FP32),
+    "sinkhorn": (f"{EXPERTS} --moe-router-load-balancing-type sinkhorn", OURS, FP32),
     "Kimi K3": (f"{EXPERTS} {SHARDED} {KIMI}", OURS, FP32),
     "quantile by microbatch": (f"{EXPERTS} --moe-router-load-balancing-type quantile_balancing", BALANCED, FP32),
     "router scores": (f"{EXPERTS} --moe-router-score-function sqrtsoftplus", OURS, FP32),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import yaml
 
 from integration.launch.jobs import MODEL, largest_gap, ours, stock
+from integration.launch.test_script import SCRIPT
 from integration.ranks import run_ranks
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics import read_routing
@@ -17,10 +18,10 @@ from moe_plugin.diagnostics import read_routing
 OURS = {"PluginRouter", "DispatcherAdapter", "PluginSequentialMLP"}
 
 
-def command(starter, folder, flags=""):
+def command(starter, folder, flags="", script=()):
     words = f"{MODEL} --train-iters 20 --log-interval 1 --moe-aux-loss-coeff 0.01 --save-interval 20 {flags}".split()
     done = subprocess.run(
-        [sys.executable, *starter, "-m", "moe_plugin_recipes", "launch", *words, "--save", folder],
+        [sys.executable, *starter, "-m", "moe_plugin_recipes", "launch", *script, *words, "--save", folder],
         capture_output=True,
         text=True,
     )
@@ -35,6 +36,12 @@ def command(starter, folder, flags=""):
 
 def test_megatrons_trainer_learns_through_the_command(tmp_path):
     command([], tmp_path / "with a space")
+
+
+@pytest.mark.slow
+def test_a_named_script_needs_no_torchrun(tmp_path, monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    command([], tmp_path, "--distributed-backend gloo" * (not torch.cuda.is_available()), [SCRIPT])
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """NVIDIA's 14 tuned jobs: what each is granted in a dry run, and its gradients when shrunk to CPU ranks."""
 
+import contextlib
 import re
 
 import pytest
 import torch.distributed as dist
 from megatron.core import utils
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import moe_utils, router
 
 from integration.cases import run_cases
 from integration.launch import tuned
@@ -18,6 +19,7 @@ from moe_plugin.diagnostics import read_routing
 from moe_plugin.megatron.compat import engine
 from tests.compare import relative_error
 
+BF16 = 4 * 2**-7
 WITHOUT_CAPACITY = [name for name, job in TUNED.items() if "rank-capacity-factor" not in job.tuning]
 IN_BF16 = [name for name, job in TUNED.items() if "--fp8-format" not in job.tuning]
 
@@ -98,13 +100,36 @@ def shrunk(job):
     return " ".join(flags), 2 * stages
 
 
+class SameRoutes:
+    """Gives a second job the routes of a first. In bf16 our experts round differently, which flips near-ties."""
+
+    def __init__(self):
+        self.recorded, self.replaying = [], False
+        self.widest_tie = 0.0  # how much a replayed route scores below the job's own choice, over the scores' range
+
+    @contextlib.contextmanager
+    def in_use(self, replaying):
+        self.replaying, select = replaying, router.topk_routing_with_score_function
+        with pytest.MonkeyPatch.context() as patch:
+            replayed = lambda *args, **kwargs: select(*args, **kwargs | {"router_replay": self})  # noqa: E731
+            patch.setattr(router, "topk_routing_with_score_function", replayed)
+            yield
+
+    def get_replay_topk(self, scores, top_k, groups, group_top_k, select):
+        best, experts = select(scores, top_k, num_groups=groups, group_topk=group_top_k)
+        if not self.replaying:
+            self.recorded.append(experts)
+            return best, experts
+        experts = self.recorded.pop(0)
+        gap = (best.sum(1) - scores.gather(1, experts).sum(1)) / (scores.amax(1) - scores.amin(1))
+        self.widest_tie = max(self.widest_tie, gap.max().item())
+        return scores.gather(1, experts), experts
+
+
 def follows_stock(name, folder):
     job, _ = shrunk(TUNED[name])
-    # In bf16, our experts round differently, which flips near-ties in the later layers' routing. So those jobs run in
-    # fp32 or, since the overlap schedule refuses that, give every token all the experts.
-    if name in IN_BF16:
-        job = f"{job} --moe-router-topk 8" if "--overlap-moe" in job else job.replace("--bf16", "")
-    tolerance, top_k = 4 * 2**-7 if "--bf16" in job else 1e-5, 8 if "--moe-router-topk 8" in job else 2
+    if name in IN_BF16 and "--overlap-moe" not in job:  # The overlap schedule refuses fp32.
+        job = job.replace("--bf16", "")
     engine.WrappedTorchNorm.__new__ = lambda _, *args, **kwargs: Norm(*args, **kwargs)
     stock(f"{job} --save {folder} --save-interval 1 --exit-interval 1")
     job += f" --load {folder}"
@@ -112,16 +137,39 @@ def follows_stock(name, folder):
     asked = f"router=megatron moe.dispatcher=megatron monitor.folder={folder}/routing"
     asked += " moe.capacity.policy=rank moe.capacity.factor=2" * (name in WITHOUT_CAPACITY)
     asked += f" moe.experts={'torch' if name in IN_BF16 else 'megatron'}"
-    theirs, mine = stock(job), ours(f"{job} --plugin {asked}")
+    routes = SameRoutes()
+    with routes.in_use(replaying=False):
+        theirs = stock(job)
+    with routes.in_use(replaying=True):
+        mine = ours(f"{job} --plugin {asked}")
+    assert not routes.recorded and routes.widest_tie < BF16, routes.widest_tie
     assert "TopKRouter" in mine.parts and ("PluginSequentialMLP" in mine.parts) == (name in IN_BF16)
     assert mine.gradients.keys() == theirs.gradients.keys()
     errors = {key: relative_error(mine.gradients[key], theirs.gradients[key]) for key in theirs.gradients}
-    assert max(errors.values()) < tolerance, errors
+    assert max(errors.values()) < (BF16 if "--bf16" in job else 1e-5), errors
     dist.barrier()
     rows = read_routing(folder / "routing")
-    assert rows["requested"].sum() == 4 * 8 * 16 * top_k  # MoE layers × samples × length × K
+    assert rows["requested"].sum() == 4 * 8 * 16 * 2  # MoE layers × samples × length × K
     if mine.loss:
         assert rows["loss"].tolist() == pytest.approx([mine.loss[2]], rel=1e-3)
+
+
+def rounds_no_worse_than_stock(name, folder):
+    """On the same routes, both are measured against the same weights in fp32."""
+    job, _ = shrunk(TUNED[name])
+    stock(f"{job} --save {folder} --save-interval 1 --exit-interval 1")
+    job += f" --load {folder} --no-load-optim"
+    routes = SameRoutes()
+    with routes.in_use(replaying=False):
+        theirs = stock(job)
+    routes.recorded *= 2
+    with routes.in_use(replaying=True):
+        mine = ours(f"{job} --plugin router=megatron moe.dispatcher=megatron moe.experts=torch")
+        wide = stock(job.replace("--bf16", ""))
+    exact = dict(zip(theirs.gradients, wide.gradients.values(), strict=True))  # bf16's wrapper prefixes the names.
+    assert "PluginSequentialMLP" in mine.parts and routes.widest_tie < BF16
+    errors = [max(relative_error(run.gradients[key], exact[key]) for key in exact) for run in (mine, theirs)]
+    assert errors[0] < 1.5 * errors[1], errors
 
 
 @pytest.mark.slow
@@ -130,5 +178,6 @@ def test_shrunk_jobs_have_stocks_gradients(tmp_path, ranks):
     """Jobs that differ only in what needs a GPU shrink to the same one, which runs once."""
     distinct = {(shrunk(job), name in WITHOUT_CAPACITY, name in IN_BF16): name for name, job in TUNED.items()}
     cases = [(follows_stock, name, tmp_path / name) for ((_, needed), *_), name in distinct.items() if needed == ranks]
+    cases += [(rounds_no_worse_than_stock, "qwen3_30b-gb200-bf16", tmp_path / "rounding")] * (ranks == 2)
     faults = {case[1]: fault for case, fault in zip(cases, run_cases(ranks, cases), strict=True) if fault}
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())

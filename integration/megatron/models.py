@@ -86,13 +86,13 @@ class Norm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel
 
 
-def moe_layer(config, options=None, router="auto"):
+def moe_layer(config, options=None, router="auto", move=True):
     """The MoE layer alone: stock, or ours with `options`."""
     spec = get_moe_module_spec(use_te=False, num_experts=config.num_moe_experts, moe_grouped_gemm=False)
     with latent_projections(config):  # Stock needs Transformer Engine for them.
         layer = (spec if options is None else install(spec, options, router=router))(config=config)
     layer.set_layer_number(1)
-    return layer.to(device())
+    return layer.to(device()) if move else layer
 
 
 def block_spec(config, attention=True, chunk=None):

@@ -34,9 +34,12 @@ pytestmark = pytest.mark.skipif(not hasattr(TransformerConfig, "moe_num_hash_lay
 
 QUANTILE = {"moe_router_load_balancing_type": "quantile_balancing", "moe_router_score_function": "sigmoid"}
 POOLED = QUANTILE | {"moe_router_quantile_balancing_estimation_scope": "global_batch"}
+CAPACITY, FORCED = {"moe_expert_capacity_factor": 0.75}, {"moe_router_force_biased": 0.5}
 SELECTIONS = {
     "hash": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY, "moe_aux_loss_coeff": 1.0}
     | {"moe_router_score_function": "sqrtsoftplus", "moe_router_enable_expert_bias": True},
+    "hash under a capacity": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY} | CAPACITY,
+    "hash under forced logits": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY} | FORCED,
     "by microbatch": QUANTILE | {"moe_router_quantile_balancing_ema": 0.3},
     "pooled": POOLED,
     "pooled in fewer bins": POOLED | {"moe_router_qb_num_bins": 50},
@@ -64,11 +67,12 @@ def one_step(layer, wrapped, number, step=None):
 def follows_stock(name, router):
     start(expert=2)
     config = megatron_config(**SELECTIONS[name], moe_z_loss_coeff=0.1)
-    assert adopt(config).held_back == {}
+    capped = "capacity" in name
+    assert list(adopt(config).held_back) == ["dispatcher"] * capped
     stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config), router)
     assert type(ours.router).__name__ == {"ours": "PluginRouter", "megatron": "TopKRouter"}[router]
-    assert (type(ours.experts).__name__, ours.transport is None) == ("PluginSequentialMLP", False)
-    if name == "hash":
+    assert (type(ours.experts).__name__, ours.transport is None) == ("PluginSequentialMLP", capped)
+    if "hash" in name:
         assert ours.router.tid2eid.equal(stock.router.tid2eid)
         stock.router.tid2eid.copy_(torch.rand(VOCABULARY, EXPERTS).topk(TOP_K).indices)
     ours.load_state_dict(stock.state_dict())
@@ -79,7 +83,7 @@ def follows_stock(name, router):
         assert actual.keys() == expected.keys()
         for key in expected:
             assert_close(actual[key].double(), expected[key].double(), name=f"{key} in step {number}")
-    assert name == "hash" or expected["router.qb_beta" if name == "by microbatch" else "router.expert_bias"].any()
+    assert "hash" in name or expected["router.qb_beta" if name == "by microbatch" else "router.expert_bias"].any()
     stock.load_state_dict(ours.state_dict())
 
 

@@ -34,7 +34,12 @@ TANH_BOUNDS = [
     {"activation_func_tanh_clamp_scale": 1.5, "activation_func_tanh_clamp_scale_linear": 2.0},
     {"activation_func_tanh_clamp_scale": 1.5, "activation_func": squared_relu, "gated_linear_unit": False},
 ]
-NEWER = [{"moe_latent_size": 8, "moe_use_norm_before_up_proj": True}, {"moe_router_score_function": "sqrtsoftplus"}]
+NEWER = [
+    {"moe_latent_size": 8, "moe_use_norm_before_up_proj": True},
+    {"moe_router_score_function": "sqrtsoftplus"},
+    {"moe_router_force_biased": 0.5, "moe_aux_loss_coeff": 3.0},
+]
+SINKHORN = {"moe_router_load_balancing_type": "sinkhorn"}
 SETTINGS = [
     {"moe_shared_expert_intermediate_size": None},
     {"moe_router_pre_softmax": True, "moe_router_topk_scaling_factor": 2.5, "moe_aux_loss_coeff": 3.0},
@@ -58,6 +63,8 @@ SETTINGS = [
     *({"activation_func": f, "gated_linear_unit": False} for f in (F.silu, F.gelu, F.relu, squared_relu)),
     {"add_bias_linear": True, "moe_shared_expert_intermediate_size": None},
     {"moe_apply_probs_on_input": True, "moe_router_topk": 1} | SIGMOID,
+    SINKHORN | {"moe_router_topk": 1, "moe_z_loss_coeff": 0.5},
+    SINKHORN | SIGMOID | GROUPS | {"moe_router_topk_scaling_factor": 2.5},  # It ignores all three.
     {"moe_latent_size": 8, "moe_aux_loss_coeff": 3.0},
     {"moe_latent_size": 8, "add_bias_linear": True, "moe_shared_expert_intermediate_size": None},
     *(NEWER if hasattr(TransformerConfig, "moe_use_norm_before_up_proj") else ()),
@@ -82,6 +89,8 @@ def compare(settings, tolerance=1e-5, padding=None, **parts):
         stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, **parts))
         if config.add_bias_linear and hasattr(stock.experts, "local_experts"):
             allow_bias_in_place(stock.experts)
+        assert type(ours.router).__name__ == "PluginRouter"
+        assert (type(ours.experts).__name__ == "PluginSequentialMLP") == (parts.get("experts") != "megatron")
         with torch.no_grad():
             for name, tensor in stock.state_dict().items():
                 if name.endswith("bias"):

@@ -8,6 +8,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.router import TopKRouter
 
 from integration.cases import case_name, run_cases
+from integration.megatron import further_settings
 from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
 from integration.megatron.parity import RECOMPUTE, STOCK_SIGMOID, Trial, balanced, capacity, plugin_config
 from integration.megatron.training import make_batch
@@ -67,7 +68,7 @@ def flex_is_told_only_the_kept_routes(backend):
 def sinkhorn_keeps_stocks_mathematics():
     start(expert=2)
     config = megatron_config(moe_router_load_balancing_type="sinkhorn", moe_z_loss_coeff=0.1)
-    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, experts="megatron"))
+    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, experts="megatron"), "megatron")
     ours.load_state_dict(stock.state_dict())
     seed(torch.distributed.get_rank())
     x, step = torch.randn(LENGTH, 2, HIDDEN), Step(ours)
@@ -117,6 +118,7 @@ CASES = [
     (every_scope, "ours", True, "none"),
     (every_scope, "stock", True, "none"),
     (capacity_before, "allgather", "ours", "rank", 1),
+    *further_settings.CASES,
 ]
 
 

@@ -145,7 +145,9 @@ def _saved(args: Any) -> Saved:
         return Saved()
     state = found.common
     metadata, theirs = dist_checkpointing.load_content_metadata(preloaded_state_dict=state) or {}, state.get("args")
-    was = conventions.recorded(metadata) or (conventions.of_stock(theirs) if option(theirs, "num_experts") else None)
+    was = conventions.recorded(metadata)
+    if (was is None or conventions.misdescribes(was, theirs)) and option(theirs, "num_experts"):
+        was = conventions.of_stock(theirs)
     if was and not found.weights_only:
         conventions.check_optimizer_order(metadata, was, "--no-load-optim")
     return Saved(was)

@@ -84,7 +84,9 @@ class AttachedBalancer(Balancer):
         router: Any = self.attached_to
         own = getattr(router, str(self._bias_name), None)
         if own is None:
-            own = self._zeros = self._zeros.to(router.weight.device)
+            if self._zeros.device != router.weight.device:  # Made anew, since one on the meta device cannot move.
+                self._zeros = torch.zeros_like(self._zeros, device=router.weight.device)
+            own = self._zeros
         return own
 
     def begin(self, tokens: Tensor) -> Tensor:

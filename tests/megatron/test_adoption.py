@@ -10,7 +10,7 @@ from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.adoption.choice import adopt
 from moe_plugin.megatron.adoption.support import resolve
 from moe_plugin.megatron.adoption.verdict import describe
-from tests.megatron.test_support import megatron
+from tests.megatron.test_support import log, megatron  # noqa: F401
 
 TRAINER = {
     "optimizer": "adam",
@@ -45,14 +45,15 @@ FLAGS = [
     ({"fp8": "hybrid"}, ["router", "dispatcher"], "fp8"),
     ({"optimizer": "muon"}, ALL, None),
     ({"use_megatron_fsdp": True}, ALL, None),
-    ({"save_tokens_per_expert_interval": 5}, ALL[:2], "save_tokens_per_expert_interval"),
+    ({"save_tokens_per_expert_interval": 5}, ALL, None),
     (FLEX | OVERLAP | {"delay_wgrad_compute": True}, ["router", "experts"], "overlap_moe_expert_parallel_comm"),
     (OVERLAP | {"use_megatron_fsdp": True}, ROUTER, "use_megatron_fsdp with overlap_moe_expert_parallel_comm"),
     (FLEX | graphs("attn", "moe_router", "moe_preprocess"), ["experts"], "cuda_graph_impl"),
-    ({"tensor_metrics": ["layer-router-health:10"]}, ALL[1:], "layer-router-health"),
-    ({"moe_router_load_balancing_type": "sinkhorn"}, ALL[1:], "sinkhorn"),
-    ({"moe_enable_routing_replay": True}, ALL[1:], "moe_enable_routing_replay"),
-    ({"init_model_with_meta_device": True}, [], "init_model_with_meta_device"),
+    ({"moe_router_load_balancing_type": "sinkhorn"}, ALL, None),
+    ({"moe_enable_routing_replay": True}, ALL, None),
+    ({"init_model_with_meta_device": True}, ALL, None),
+    (BIAS | {"fp16": True}, ALL, None),
+    ({"moe_shortcut_connection": True}, [], "moe_shortcut_connection"),
 ]
 
 
@@ -117,10 +118,9 @@ def test_a_softmax_job_that_turns_the_bias_on_hears_that_it_cannot_go_back(job, 
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        (BIAS | {"fp16": True}, "fp16"),
         ({"transformer_impl": "inference_optimized"}, "inference_optimized"),
         ({"moe_router_score_function": "tanh"}, "moe_router_score_function=tanh"),
-        ({"mlp_chunks_for_training": 2, "moe_z_loss_coeff": 0.1}, "mlp_chunks_for_training"),
+        ({"dynamic_context_parallel": True, "moe_aux_loss_coeff": 0.1}, "dynamic_context_parallel"),
     ],
 )
 def test_a_flag_that_rules_out_our_balancing_leaves_the_stock_layer(job, settings, reason):
@@ -173,11 +173,12 @@ def test_a_change_keeps_the_rest_of_the_converted_job(job):
     assert "balance.coeff=0.005 (stock applies 1/4" in said and "balance.scope=online_global  -> synchronized" in said
 
 
-def test_a_loss_by_document_is_refused_where_context_ranks_cut_whole_samples(job):
-    packed = {"dataloader_inter_document_masking": True, "context_parallel_size": 2, "moe_aux_loss_coeff": 0.1}
-    assert adopt(job(**packed, moe_router_load_balancing_type="seq_aux_loss")).ours == ALL
-    with pytest.raises(ConfigError, match="dataloader_inter_document_masking"):
-        adopt(job(**packed), {"balance": {"scope": "instance"}})
+def test_offloading_keeps_transformer_engines_experts_unless_ours_are_named(job, log):  # noqa: F811
+    offloads = {"fine_grained_activation_offloading": True, "offload_modules": ["expert_fc1"]}
+    config = job(**offloads, moe_grouped_gemm=True, transformer_impl="transformer_engine")
+    assert "offload" in adopt(config).keeps_engine
+    assert adopt(config, {"experts": "torch"}).ours == ALL
+    assert "Megatron's offload_modules=expert_fc1 has no effect on our experts." in log.messages
 
 
 def test_a_coefficient_alone_takes_the_jobs_scope(job):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
+import megatron.core as megatron_core
 import pytest
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
@@ -17,15 +19,9 @@ from moe_plugin.notices import log_once
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 REFUSED = {
     "batch_invariant_mode": True,
-    "init_model_with_meta_device": True,
-    "mlp_chunks_for_training": 2,
-    "moe_enable_routing_replay": True,
     "moe_megakernel_backend": "mok",
-    "moe_router_force_biased": 0.5,
-    "moe_router_load_balancing_type": "sinkhorn",
     "moe_router_score_function": "tanh",
     "moe_shortcut_connection": True,
-    "moe_training_matches_inference": True,
     "moe_virtual_expert_load_balance": True,
     "transformer_impl": "inference_optimized",
 }
@@ -33,11 +29,8 @@ BOTH = {"moe_paged_stash": True}
 NEED_STOCK = {
     "dispatcher": BOTH
     | {
-        "moe_ep_invariant_combine": True,
         "moe_expert_capacity_factor": 1.0,
         "moe_expert_rank_capacity_factor": 1.0,
-        "moe_pad_experts_for_cuda_graph_inference": True,
-        "moe_router_padding_for_quantization": True,
         "moe_token_dispatcher_type": "flex",
         "overlap_moe_expert_parallel_comm": True,
     },
@@ -46,7 +39,6 @@ NEED_STOCK = {
         "activation_func": F.tanh,
         "fp4": "e2m1",
         "fp8": "hybrid",
-        "moe_apply_probs_on_input": True,
         "moe_mlp_glu_interleave_size": 32,
         "moe_ncclep_zero_copy": True,
         "moe_single_grouped_weight": True,
@@ -55,6 +47,7 @@ NEED_STOCK = {
     },
 }
 LAPSING = ("moe_permute_fusion", "moe_router_aux_loss_fusion", "moe_router_fusion", "moe_use_grouped_tensor")
+LAPSING += ("moe_pad_experts_for_cuda_graph_inference", "moe_router_padding_for_quantization")
 
 
 def megatron(**settings):
@@ -140,7 +133,6 @@ def test_auto_gives_way_once_and_a_choice_is_refused(part, name, log):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"fine_grained_activation_offloading": True, "offload_modules": ["expert_fc1"]},
         {"activation_func": F.gelu, "use_te_activation_func": True},
         {"glu_linear_offset": 1.0, "bias_activation_fusion": True},  # Stock's fused SwiGLU ignores the offset.
     ],
@@ -160,6 +152,22 @@ def test_a_clamped_activation_keeps_our_experts(named):
 def test_tuning_of_a_replaced_part_is_logged(name, log):
     resolve(options(), megatron(**{name: True}))
     assert any(name in line and "no effect" in line for line in log.messages)
+
+
+@pytest.mark.skipif("moe_ep_invariant_combine" not in FIELDS, reason="needs Megatron 0.21")
+@pytest.mark.parametrize(
+    ("name", "needed"),
+    [("moe_ep_invariant_combine", "batch_invariant_mode"), ("moe_training_matches_inference", "transformer_impl")],
+)
+def test_some_settings_come_only_with_one_that_holds_our_parts_back(name, needed):
+    assert needed in REFUSED
+    with pytest.raises(ValueError, match=f"{name} requires {needed}"):
+        dataclasses.replace(megatron(), **{name: True})
+
+
+def test_megatron_only_declares_use_inference_optimized_layers():
+    sources = Path(megatron_core.__file__).parent.rglob("*.py")
+    assert sum(path.read_bytes().count(b"use_inference_optimized_layers") for path in sources) == 1
 
 
 def test_superseded_mathematics_is_logged(log):

@@ -23,10 +23,18 @@ def has_engine_experts(config: TransformerConfig) -> bool:
     return bool(grouped) and option(flags, "transformer_impl") == "transformer_engine"
 
 
+def offloaded_parts(config: TransformerConfig) -> list[str]:
+    """The activations that Transformer Engine's grouped experts move to the host. No other experts do."""
+    parts = config.offload_modules if config.fine_grained_activation_offloading else ()
+    return [part for part in parts if part in ("expert_fc1", "fused_group_mlp", "moe_act")]
+
+
 def reason_to_keep_engine(options: MoEConfig, config: TransformerConfig) -> str | None:
     """For a job that has Transformer Engine's grouped experts: why they stay, or None if ours replace them."""
     if options.experts != "auto" or options.kernels.named or options.capacity.overflow == "lend":
         return None
+    if offloaded_parts(config):
+        return "they offload their activations, and ours would keep theirs on the GPU"
     entry = measurement(tuning_shape(options, config), _device()) if torch.cuda.is_available() else None
     if entry is None or "transformer_engine" not in entry.layer_ms:
         return f"ours have not been timed beside them on this GPU and shape; {HOW_TO_MEASURE}"

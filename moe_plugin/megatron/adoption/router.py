@@ -8,20 +8,17 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.config.schedules import ever_positive
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
-from moe_plugin.megatron.compat.versions import HIDES_MTP, graphs_router, option, settings_on, trainer_args
+from moe_plugin.megatron.compat.versions import HIDES_MTP, graphs_router, mlp_chunks, option, settings_on, trainer_args
 
 RouterChoice = Literal["auto", "ours", "megatron"]
 
-# With these, Megatron's router, dispatcher and experts work as one.
+# With these, Megatron's router, dispatcher and experts work as one. `moe_ep_invariant_combine` needs the first.
 NEED_STOCK_PARTS = (
     "batch_invariant_mode",
-    "init_model_with_meta_device",
     "moe_megakernel_backend",
     "moe_shortcut_connection",
     "moe_virtual_expert_load_balance",
 )
-_AGAINST_OURS = (*NEED_STOCK_PARTS, "moe_enable_routing_replay", "moe_router_force_biased")
-_AGAINST_BALANCING = ("moe_training_matches_inference", "use_inference_optimized_layers")
 
 
 def choose_router(
@@ -61,19 +58,14 @@ def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
 
 
 def against_our_router(config: TransformerConfig) -> list[str]:
-    args, obstacles = trainer_args(), settings_on(config, _AGAINST_OURS)
-    if translate.own_selection(config) == "sinkhorn":
-        obstacles.append("moe_router_load_balancing_type=sinkhorn")
-    # These look for Megatron's own router, and would record nothing.
-    obstacles += settings_on(args, ("moe_routing_trace_path",))
-    return obstacles + [f"tensor_metrics={name}" for name in option(args, "tensor_metrics") or () if "-router-" in name]
+    return settings_on(config, NEED_STOCK_PARTS)
 
 
 def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
     """The options that Megatron's router would ignore."""
     theirs = translate.selection_of(config) | {"group_score_k": None}
     needs = [f"{name}={getattr(options, name)}" for name in theirs if getattr(options, name) != theirs[name]]
-    if options.scales.routed != (config.moe_router_topk_scaling_factor or 1.0):
+    if options.scales.routed != translate.routed_scale_of(config):
         needs.append(f"a routed scale of {options.scales.routed:g}")
     if options.linear_bias and not config.add_bias_linear:
         needs.append("linear_bias without add_bias_linear")
@@ -83,8 +75,9 @@ def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]
 
 
 def against_balancing(options: MoEConfig, config: TransformerConfig) -> list[str]:
-    """The settings that need the whole stock layer. Like the other lists, it covers the flags of Megatron's trainer."""
-    args, obstacles = trainer_args(), settings_on(config, _AGAINST_BALANCING) + against_counting(config)
+    """The settings that need the whole stock layer."""
+    obstacles = []
+    # `moe_training_matches_inference` needs this, and Megatron reads `use_inference_optimized_layers` nowhere.
     if option(config, "transformer_impl") == "inference_optimized":
         obstacles.append("transformer_impl=inference_optimized")
     if "exact_global" in options.loss_terms and graphs_router(config):
@@ -92,32 +85,17 @@ def against_balancing(options: MoEConfig, config: TransformerConfig) -> list[str
             "cuda_graph_impl over the router, whose replays would take exact_global's prepass for training"
         )
     has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
-    if has_loss and (option(config, "mlp_chunks_for_training") or 1) > 1:
-        obstacles.append("mlp_chunks_for_training, under which each chunk would add a whole balance loss or z-loss")
     if has_loss and HIDES_MTP:
         obstacles += settings_on(config, ("mtp_use_repeated_layer",))
     if {loss.scope for loss in options.balance.losses} & {"instance", "microbatch"}:
         obstacles += settings_on(config, ("dynamic_context_parallel", "hybrid_context_parallel"))
-    by_document = any(loss.scope == "instance" for loss in options.balance.losses) and not keeps_whole_samples(config)
-    if by_document and config.context_parallel_size > 1 and option(args, "dataloader_inter_document_masking"):
-        obstacles.append("dataloader_inter_document_masking, which cuts documents unevenly over context ranks")
-    if options.bias.moves:
-        obstacles += settings_on(config, ("freeze_base_model_for_mtp",)) + settings_on(args, ("freeze_all_layers",))
-        if config.fp16 and args is not None:
-            obstacles.append("fp16 with a moving bias, as the trainer does not tell a layer of skipped steps")
     return obstacles
 
 
-def against_counting(config: TransformerConfig) -> list[str]:
-    """The settings under which a stock router does not show the routes that were requested."""
-    beyond_top_k = config.moe_router_load_balancing_type in translate.SELECTING or settings_on(
-        config, ("moe_num_hash_layers", "moe_enable_routing_replay")
-    )
-    if beyond_top_k and config.moe_expert_capacity_factor is not None:
-        return ["moe_expert_capacity_factor, which shows the requested routes of top-k routing only"]
-    return []
-
-
 def keeps_whole_samples(config: TransformerConfig) -> bool:
-    """Stock's `seq_aux_loss` takes a packed sample for one sequence, and a job of its trainer keeps that."""
-    return trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type
+    """Stock's `seq_aux_loss` takes a packed sample for one sequence, and a job of its trainer keeps that.
+
+    So does a layer that is called in chunks, since nothing tells it where in the pack a chunk lies.
+    """
+    keeps_stocks_loss = trainer_args() is not None and "seq_aux_loss" in config.moe_router_load_balancing_type
+    return keeps_stocks_loss or mlp_chunks(config) > 1

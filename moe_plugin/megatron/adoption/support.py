@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption import translate
-from moe_plugin.megatron.adoption.experts import has_engine_experts, reason_to_keep_engine
+from moe_plugin.megatron.adoption.experts import has_engine_experts, offloaded_parts, reason_to_keep_engine
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
 from moe_plugin.megatron.adoption.router import NEED_STOCK_PARTS, RouterChoice, choose_router
 from moe_plugin.megatron.adoption.warnings import warn_of_lost_bias, warn_of_unloadable_optimizer
@@ -31,17 +31,13 @@ _SPLIT_BACKWARD = ("overlap_dispatch_backward_with_experts_wgrad", "overlap_moe_
 _AGAINST_DISPATCHERS = (
     *_AGAINST_BOTH,
     *_SPLIT_BACKWARD,
-    "moe_ep_invariant_combine",
     "moe_expert_capacity_factor",
     "moe_expert_rank_capacity_factor",
-    "moe_pad_experts_for_cuda_graph_inference",
-    "moe_router_padding_for_quantization",
 )
 _AGAINST_EXPERTS = (
     *_AGAINST_BOTH,
     "fp4",
     "fp8",
-    "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "moe_ncclep_zero_copy",
     "moe_single_grouped_bias",
@@ -52,7 +48,6 @@ _AGAINST_EXPERTS = (
 # Megatron's own capacities, and the settings with which its dispatchers count on K routes from every token.
 _AGAINST_CAPACITY = (
     "batch_invariant_mode",
-    "moe_ep_invariant_combine",
     "moe_expert_capacity_factor",
     "moe_expert_rank_capacity_factor",
     "moe_megakernel_backend",
@@ -60,7 +55,11 @@ _AGAINST_CAPACITY = (
 )
 # Settings that only tune how a stock part computes, and so lapse with it.
 _TUNING_ROUTER = ("moe_router_aux_loss_fusion", "moe_router_fusion")
-_TUNING_DISPATCHERS = ("moe_permute_fusion",)
+_TUNING_DISPATCHERS = (
+    "moe_pad_experts_for_cuda_graph_inference",  # Only generation reads it, to fix shapes without dropping a route.
+    "moe_permute_fusion",
+    "moe_router_padding_for_quantization",  # Stock's experts then pad their rows themselves.
+)
 _TUNING_EXPERTS = ("activation_func_fp8_input_store", "moe_use_grouped_tensor", "use_transformer_engine_op_fuser")
 _MEGATRON_NAMES = {
     "hidden_size": "hidden_size",
@@ -119,7 +118,8 @@ def resolve(
         _note_lapsed("dispatcher", settings_on(config, _TUNING_DISPATCHERS))
     if experts not in STOCK_EXPERTS:
         recomputed = config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules
-        _note_lapsed("experts", settings_on(config, _TUNING_EXPERTS) + ["recompute_modules=moe_act"] * recomputed)
+        saving = ["recompute_modules=moe_act"] * recomputed + [f"offload_modules={p}" for p in offloaded_parts(config)]
+        _note_lapsed("experts", settings_on(config, _TUNING_EXPERTS) + saving)
     return dataclasses.replace(options, dispatcher=dispatcher, experts=experts)
 
 
@@ -149,14 +149,9 @@ def against_experts(config: TransformerConfig) -> list[str]:
         obstacles.append(" with ".join([function, *settings_on(config, tuple(translate.ACTIVATION_SETTINGS.values()))]))
     if (option(config, "expert_gtp_weight_remat_size") or 1) > 1:
         obstacles.append("expert_gtp_weight_remat_size")
-    if config.fine_grained_activation_offloading:
-        offloaded = [part for part in config.offload_modules if part in ("expert_fc1", "fused_group_mlp", "moe_act")]
-        obstacles += [f"offload_modules={part}" for part in offloaded]
-    args = trainer_args()
-    if option(args, "use_megatron_fsdp"):  # It then gathers weights for backward in hooks on the linear modules.
+    if option(trainer_args(), "use_megatron_fsdp"):  # It gathers weights for backward in hooks on the linear modules.
         obstacles += [f"use_megatron_fsdp with {setting}" for setting in settings_on(config, _SPLIT_BACKWARD)]
-    # This reads the arguments of the linear modules, which our experts never call.
-    return obstacles + settings_on(args, ("save_tokens_per_expert_interval",))
+    return obstacles
 
 
 def give_way(key: str, chosen: str, obstacles: list[str]) -> str:
@@ -225,7 +220,7 @@ def _with_megatrons_additions(options: MoEConfig, config: TransformerConfig) -> 
 
 def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
     """Our options decide the mathematics. Say so where the job asked Megatron for something else."""
-    selection, scale = translate.selection_of(config), config.moe_router_topk_scaling_factor
+    selection, scale = translate.selection_of(config), translate.routed_scale_of(config)
     ours, theirs = (
         {loss.scope: loss.coeff for loss in balance.losses}
         for balance in (options.balance, translate.balance_of(config))
@@ -236,7 +231,7 @@ def _note_superseded(options: MoEConfig, config: TransformerConfig) -> None:
         and any(getattr(options, k) != selection[k] for k in ("score", "normalize")),
         "moe_router_group_topk": config.moe_router_group_topk
         and any(getattr(options, key) != selection[key] for key in ("num_groups", "group_top_k")),
-        "moe_router_topk_scaling_factor": scale and scale != options.scales.routed,
+        "moe_router_topk_scaling_factor": config.moe_router_topk_scaling_factor and scale != options.scales.routed,
         "moe_aux_loss_coeff": theirs and theirs != ours,
         "moe_z_loss_coeff": config.moe_z_loss_coeff and translate.z_loss_of(config) != options.z_loss_coeff,
         "moe_router_enable_expert_bias": config.moe_router_enable_expert_bias

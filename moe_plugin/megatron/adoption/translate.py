@@ -47,7 +47,7 @@ def config_from_megatron(config: TransformerConfig, **changes: Any) -> MoEConfig
     settings = shape_of(config) | selection_of(config) | additions_of(config)
     settings |= activation_of(config) or {}  # Only stock experts run another one, and they read theirs.
     settings |= {
-        "merge": Scales(routed=config.moe_router_topk_scaling_factor or 1.0),
+        "merge": Scales(routed=routed_scale_of(config)),
         "z_loss_coeff": z_loss_of(config),
         "bias": bias_of(config),
     }
@@ -89,7 +89,14 @@ def additions_of(config: TransformerConfig) -> dict[str, Any]:
     return {name: value for name, value in additions.items() if value}
 
 
+def routed_scale_of(config: Any) -> float:
+    return 1.0 if is_sinkhorn(config) else option(config, "moe_router_topk_scaling_factor") or 1.0
+
+
 def selection_of(config: TransformerConfig) -> dict[str, Any]:
+    if is_sinkhorn(config):
+        score = "sigmoid" if config.moe_router_topk == 1 else "softmax"
+        return {"score": score, "normalize": False, "num_groups": 1, "group_top_k": 1}
     function, before = config.moe_router_score_function, config.moe_router_pre_softmax
     if function in ("sigmoid", "sqrtsoftplus"):
         score, normalize = function, config.moe_router_topk > 1
@@ -143,6 +150,11 @@ def own_selection(config: TransformerConfig) -> str | None:
     """The job's way to balance the selection itself, if only Megatron's code has it."""
     kind = _balancing_type(config)
     return kind if kind in SELECTING and not has_our_quantile_rule(config) else None
+
+
+def is_sinkhorn(config: Any) -> bool:
+    """Stock's sinkhorn has its own weights, and ignores the job's score function, groups and scaling factor."""
+    return _balancing_type(config) == "sinkhorn"
 
 
 def _balancing_type(config: TransformerConfig) -> Any:

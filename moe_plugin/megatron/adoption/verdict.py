@@ -11,7 +11,7 @@ from moe_plugin.megatron.adoption.choice import Adoption
 from moe_plugin.megatron.adoption.dispatcher import describe_dispatcher
 from moe_plugin.megatron.adoption.experts import describe_kernels
 from moe_plugin.megatron.adoption.router import needs_our_router, reasons_to_keep
-from moe_plugin.megatron.compat.versions import option, settings_on
+from moe_plugin.megatron.compat.versions import mlp_chunks, option, settings_on
 
 
 def describe(adoption: Adoption, config: TransformerConfig, monitor: str | None = None, watched: bool = False) -> str:
@@ -42,6 +42,13 @@ def _remaining_differences(ours: MoEConfig, router: str, config: TransformerConf
         ),
         "Our bias follows the routes that were requested; stock's follows those that capacity kept.": (
             ours.bias.moves and config.moe_expert_capacity_factor is not None
+        ),
+        "As in stock, the bias also moves in a step that fp16 skips.": ours.bias.moves and config.fp16,
+        "As in stock, each of a layer's chunks adds a loss of its own, and counts as one sequence of each sample.": (
+            ours.loss_terms and mlp_chunks(config) > 1
+        ),
+        "Our running counts take a layer's chunks last to first, and stock's first to last.": (
+            "online_global" in ours.loss_terms and mlp_chunks(config) > 1
         ),
         "Our router computes in fp32, as stock's does with --moe-router-dtype fp32.": (
             router == "ours" and config.params_dtype.itemsize < 4 and config.moe_router_dtype is None
@@ -122,6 +129,8 @@ def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]
         rows.append((flags("moe_latent_size", "moe_use_norm_before_up_proj"), fields("latent_size", "latent_norm")))
     if ours.linear_bias:
         rows.append(("no --disable-bias-linear", fields("linear_bias")))
+    if translate.is_sinkhorn(config):
+        rows.append((flags("moe_router_load_balancing_type"), "Megatron's sinkhorn selection, which sets the score"))
     rows.append((flags("moe_num_hash_layers"), "hash layers, which get no balance loss and no bias"))
     if translate.has_our_quantile_rule(config):
         rows.append((flags("moe_router_quantile_balancing_estimation_scope"), fields("bias.controller")))

@@ -17,7 +17,7 @@ from moe_plugin.config.fields import Options, build
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import gathered_objects, world_group
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
-from moe_plugin.megatron.adoption.translate import has_our_quantile_rule
+from moe_plugin.megatron.adoption.translate import has_our_quantile_rule, is_sinkhorn, selection_of
 from moe_plugin.megatron.compat.versions import option, trainer_args
 
 KEY, VERSION = "moe_plugin", 1
@@ -52,6 +52,8 @@ def of_options(options: MoEConfig) -> Conventions:
 
 def of_stock(settings: Any) -> Conventions:
     """`settings` is a `TransformerConfig`, or the trainer's arguments as a checkpoint holds them."""
+    if is_sinkhorn(settings):
+        return Conventions(selection_of(settings)["score"], False, 1, 1, biased=False, stacked_experts=False)
     score = option(settings, "moe_router_score_function") or "softmax"
     before = bool(option(settings, "moe_router_pre_softmax"))
     return Conventions(
@@ -76,6 +78,11 @@ def recorded(metadata: dict[str, Any]) -> Conventions | None:
     if (version := stored.get("version") if isinstance(stored, dict) else None) != VERSION:
         raise ConfigError(f"The checkpoint's {KEY} record has version {version}, not {VERSION}; upgrade moe-plugin.")
     return build(Conventions, {key: stored[key] for key in stored if key != "version"}, f"The checkpoint's {KEY}.")
+
+
+def misdescribes(saved: Conventions | None, settings: Any) -> bool:
+    """Release 0.1 left a sinkhorn job's layers stock, and recorded the score and scale flags that sinkhorn ignores."""
+    return saved is not None and saved.selection is None and is_sinkhorn(settings)
 
 
 def check(saved: Conventions, mine: Conventions, override: str) -> None:

@@ -1,13 +1,15 @@
 """Where we replace or look into Megatron's own code because it offers no hook. `cpu.py` has the patches for a CPU."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import router as router_module
 
 
 def intercept_routing(router: Any, wrapper: Callable[..., Any] | None) -> None:
@@ -18,6 +20,22 @@ def intercept_routing(router: Any, wrapper: Callable[..., Any] | None) -> None:
     vars(router).pop("routing", None)
     if wrapper is not None:
         router.routing = _Intercepted(wrapper, router.routing)
+
+
+@contextlib.contextmanager
+def noting_requests() -> Iterator[list[tuple[Any, Any]]]:
+    """Collects the weights and the map that a stock router gives to its capacity. All versions return only the rest."""
+    drop, seen = router_module.apply_router_token_dropping, []
+
+    def note_and_drop(probs: Any, routing_map: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.append((probs.detach(), routing_map))
+        return drop(probs, routing_map, *args, **kwargs)
+
+    router_module.apply_router_token_dropping = note_and_drop
+    try:
+        yield seen
+    finally:
+        router_module.apply_router_token_dropping = drop
 
 
 def turn_off_stock_balancing(router: Any, needs_bias: bool, keeps_selection: bool) -> None:

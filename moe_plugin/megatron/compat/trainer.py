@@ -9,17 +9,20 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.transformer import TransformerConfig, transformer_block
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
+from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.compat.versions import accepts, has_trainer, option, trainer_args
 
 Schedule = Callable[..., Any]
@@ -61,6 +64,8 @@ def hooked_trainer(hooks: TrainerHooks) -> Iterator[None]:
 
     def start_ranks(call: inspect.BoundArguments) -> None:
         hooks.after_flags()
+        if "store" in call.arguments and call.arguments["store"] is None:
+            call.arguments["store"] = _store_without_torchrun()
 
     def build_layer(layer: TransformerLayer, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> None:
         build(layer, config, hooks.layer_parts(config, submodules), *args, **kwargs)
@@ -92,6 +97,18 @@ def hooked_trainer(hooks: TrainerHooks) -> Iterator[None]:
         _replaced(training, "checkpoint_and_decide_exit", decide_exit),
     ):
         yield
+
+
+def _store_without_torchrun() -> dist.Store | None:
+    """One rank needs no address to meet at. None leaves the meeting to PyTorch."""
+    if dist.is_initialized() or "MASTER_ADDR" in os.environ or option(trainer_args(), "fake_process_group"):
+        return None
+    if (ranks := trainer_args().world_size) > 1:
+        raise ConfigError(
+            f"WORLD_SIZE={ranks} is set without MASTER_ADDR, so the ranks cannot meet; start the job with torchrun, "
+            "or add --plugin dry_run=true."
+        )
+    return dist.HashStore()
 
 
 @functools.cache

@@ -29,6 +29,11 @@ def settings_on(config: Any, names: tuple[str, ...]) -> list[str]:
     return [f"{name}={option(config, name)}" for name in names if option(config, name)]
 
 
+def mlp_chunks(config: TransformerConfig) -> int:
+    """How often a layer is called for each training microbatch, each time with one chunk of every sequence."""
+    return option(config, "mlp_chunks_for_training") or 1
+
+
 def graphed_modules(config: TransformerConfig) -> list[str]:
     """The names of the parts that CUDA graphs capture; "full" for whole layers."""
     if option(config, "cuda_graph_impl") in (None, "none"):
@@ -56,6 +61,13 @@ def may_rerun(config: TransformerConfig) -> bool:
 def has_contiguous_context(config: TransformerConfig) -> bool:
     """Whether a context rank holds one run of a pack, as in `HybridModel` it can, and not part of each document."""
     return type(config).__name__ == "MoELayerConfig" and config.linear_cp_layout == "contiguous"
+
+
+def cuts_whole_packs() -> bool:
+    """Whether the trainer cuts a pack over context ranks as it does one sequence, and not document by document."""
+    args = trainer_args()
+    per_document = option(args, "sft") or option(args, "sequence_packing_scheduler")
+    return bool(option(args, "dataloader_inter_document_masking")) and not per_document
 
 
 def is_newer_than_tested() -> bool:

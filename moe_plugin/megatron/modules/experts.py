@@ -94,7 +94,7 @@ class PluginExperts(nn.Module):
         if not (self._layout_checked or torch.compiler.is_compiling()):
             self._prepare_for_grouped_mm(w1, w2, main_grad)
         delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
-        work = work_of(rows, layout, weights)
+        work = work_of(rows, layout, weights, self.config)
         b1, b2 = (self._parameters_of(f"linear_fc{n}", "bias") if self.config.add_bias_linear else None for n in (1, 2))
         y = compute_experts(
             self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay, b1=b1, b2=b2
@@ -186,11 +186,15 @@ def with_our_kernels(builder: Any, options: MoEConfig) -> ModuleSpec:
     return ModuleSpec(ours, builder.params | {"options": options}, builder.submodules)
 
 
-def work_of(rows: Tensor, layout: Tensor | Work, weights: Tensor) -> Work:
+def work_of(rows: Tensor, layout: Tensor | Work, weights: Tensor, config: TransformerConfig) -> Work:
     """`layout` is our dispatchers' work, or a stock dispatcher's count of sorted rows for each expert."""
     if isinstance(layout, Tensor):
         weights = weights.reshape(-1, 1)
         layout = Work(rows, weights, _already_sorted(rows, layout))
+    if config.moe_apply_probs_on_input:
+        if config.moe_router_topk != 1:
+            raise ConfigError("moe_apply_probs_on_input needs moe_router_topk=1; change one of the two.")
+        rows, weights = (rows * weights).to(rows.dtype), torch.ones_like(weights)
     return Work(rows, weights.to(torch.promote_types(rows.dtype, torch.float32)), layout.slots, loan=layout.loan)
 
 

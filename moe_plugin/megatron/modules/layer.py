@@ -1,10 +1,12 @@
 """Megatron's MoE layer with our balancing and, where asked, our router, capacity, dispatcher and experts."""
 
+import contextlib
 import copy
 import dataclasses
 import importlib.util
 from typing import Any
 
+import torch
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
@@ -18,15 +20,17 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.router import RouterChoice, choose_router
-from moe_plugin.megatron.adoption.support import resolve
+from moe_plugin.megatron.adoption.support import STOCK_EXPERTS, resolve
 from moe_plugin.megatron.adoption.translate import has_our_quantile_rule
 from moe_plugin.megatron.checkpoint import conventions
 from moe_plugin.megatron.compat.dispatchers import accept_missing_routes
 from moe_plugin.megatron.compat.latent_experts import latent_projections, require_latent_norm
 from moe_plugin.megatron.compat.patches import allow_bias_in_place
+from moe_plugin.megatron.compat.recorders import join_tokens_per_expert
+from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.dispatcher import DispatcherAdapter
-from moe_plugin.megatron.modules.experts import accept_other_names, class_of, with_our_kernels
+from moe_plugin.megatron.modules.experts import PluginExperts, accept_other_names, class_of, with_our_kernels
 from moe_plugin.megatron.modules.registered import RegisteredExperts
 from moe_plugin.megatron.modules.router import PluginRouter
 from moe_plugin.megatron.modules.stock_router import balance_stock_router, number_stock_router
@@ -63,9 +67,11 @@ class PluginMoELayer(MoELayer):
         def build_router(**given: Any) -> Any:
             given["config"] = config  # The router keeps the object that the layer was given, not the copy below.
             if router == "ours":
-                return PluginRouter(**given, options=options, relay=relay, capacity=capacity)
+                with _off_meta_device(config):
+                    return PluginRouter(**given, options=options, relay=relay, capacity=capacity)
             stock = submodules.router(**given)
-            balance_stock_router(stock, options, relay, capacity, kwargs.get("is_mtp_layer", False))
+            with _off_meta_device(config):
+                balance_stock_router(stock, options, relay, capacity, kwargs.get("is_mtp_layer", False))
             return stock
 
         parts = dataclasses.replace(submodules, router=build_router, experts=_experts(options, submodules))
@@ -85,6 +91,8 @@ class PluginMoELayer(MoELayer):
             self.experts.register_load_state_dict_pre_hook(accept_other_names)
         if options.linear_bias and type(self.experts) is SequentialMLP:
             allow_bias_in_place(self.experts)
+        if option(trainer_args(), "save_tokens_per_expert_interval") and options.experts not in STOCK_EXPERTS:
+            join_tokens_per_expert(RegisteredExperts if options.registered_experts else PluginExperts)
         self.scales, self.check_checkpoints = options.scales, check_checkpoints
         self.capacity, self._built_with = capacity, options
         if capacity is not None:
@@ -111,7 +119,7 @@ class PluginMoELayer(MoELayer):
         """Trainers store `metadata` with a checkpoint once this returns, and hand it back here when they load one."""
         if metadata is not None:
             mine = conventions.of_options(self.options)
-            if self.check_checkpoints:
+            if self.check_checkpoints and not conventions.misdescribes(conventions.recorded(metadata), self.config):
                 conventions.check_metadata(metadata, mine)
             conventions.record(metadata, mine)
         if has_our_quantile_rule(self.config):  # Megatron's own router is saved without its hooks.
@@ -136,6 +144,11 @@ class PluginMoELayer(MoELayer):
         return self.scales.scaled_shared(super().shared_experts_compute(hidden_states))
 
 
+def _off_meta_device(config: TransformerConfig) -> contextlib.AbstractContextManager[Any]:
+    """Megatron gives a meta tensor uninitialised memory, and resets only parameters. So our state is real."""
+    return torch.device("cpu") if config.init_model_with_meta_device else contextlib.nullcontext()
+
+
 def _for_layer(config: TransformerConfig, options: MoEConfig) -> TransformerConfig:
     """`config` itself, or a copy with what our options change for this layer alone."""
     changes = {"add_bias_linear": options.linear_bias}
@@ -144,6 +157,7 @@ def _for_layer(config: TransformerConfig, options: MoEConfig) -> TransformerConf
     if options.dispatcher != "megatron":
         # Our dispatchers overlap it anyway, and this flag would leave its tensor collectives to Megatron's.
         changes["moe_shared_expert_overlap"] = False
+        changes["moe_router_padding_for_quantization"] = False  # They pad nothing, so stock's experts have to.
     if any(bool(getattr(config, name)) != value for name, value in changes.items()):
         config = copy.copy(config)
         vars(config).update(changes)

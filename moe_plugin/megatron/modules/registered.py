@@ -42,6 +42,7 @@ class RegisteredExperts(nn.Module):
             option(trainer_args(), "optimizer") in (None, "adam", "lion", "sgd"),
             "is a registered module, whose stacked weights a matrix optimizer such as Muon would skip; use Adam.",
         )
+        self.config = config
         self.expert_group, self.replica_group = pg_collection.ep, pg_collection.expt_dp
         first_expert = self.expert_group.rank() * count
         with torch.device(parameter_device(config)):
@@ -53,7 +54,7 @@ class RegisteredExperts(nn.Module):
             vars(parameter)["allreduce"] = self.expert_group.size() == 1
 
     def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:
-        return self.registered(work_of(rows, layout, weights)), None
+        return self.registered(work_of(rows, layout, weights, self.config)), None
 
     def backward_dw(self) -> None:
         """Weight gradients are never delayed here."""

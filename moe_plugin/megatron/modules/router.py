@@ -6,18 +6,27 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_utils import apply_random_logits, apply_router_token_dropping
+from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
+from moe_plugin.balancing.balancer import Phase
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.adoption.translate import own_selection
-from moe_plugin.megatron.compat.versions import option
+from moe_plugin.megatron.compat.recorders import TensorMetrics, join_routing_trace
+from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.microbatch import MicrobatchReader
-from moe_plugin.megatron.modules.stock_selection import add_stock_selection, select_as_stock
+from moe_plugin.megatron.modules.stock_selection import (
+    add_stock_selection,
+    is_recording,
+    new_replay,
+    replayed_experts,
+    select_as_stock,
+    select_by_sinkhorn,
+)
 from moe_plugin.megatron.modules.tokens import PackingRelay
 from moe_plugin.megatron.training.loop import MegatronHost
 from moe_plugin.routing.autograd import report_admission
@@ -63,9 +72,17 @@ class PluginRouter(Router):
         if hash_moe_layer_threshold is not None:  # `HybridModel` numbers its other layers too.
             self._hash_layers = hash_moe_layer_threshold
         self._packing: PackedSeqParams | None = None  # The running forward's.
-        self._selects_as_stock = own_selection(config) is not None
-        if self._selects_as_stock:
+        self._selection = own_selection(config)
+        self.router_replay: Any = None  # Megatron's layer looks for this name.
+        if self._selection == "quantile_balancing":
             add_stock_selection(self, config, pg_collection)
+        elif config.moe_enable_routing_replay:
+            self.router_replay = new_replay(is_mtp_layer)
+        measured = any("-router-" in name for name in option(trainer_args(), "tensor_metrics") or ())
+        self._metrics = TensorMetrics() if measured else None
+        self._observed: tuple[torch.Size, Tensor | None] | None = None  # The running forward's shape and padding.
+        if option(trainer_args(), "moe_routing_trace_path"):
+            join_routing_trace(PluginRouter)
         for parameter in self.parameters():
             if config.perform_initialization:
                 config.init_method(parameter)
@@ -81,6 +98,8 @@ class PluginRouter(Router):
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
         self.balancer.name = layer_name(self)
+        if self.router_replay is not None:
+            self.router_replay.layer_number = layer_number
         if layer_number <= self._hash_layers and not (self.is_mtp_layer or self.is_hash_layer):
             self.is_hash_layer = True
             self.balancer.configure(hash_vocab_size=self.config.hash_moe_vocab_size)
@@ -100,36 +119,63 @@ class PluginRouter(Router):
         padding = None if padding_mask is None else self.reader.padding(padding_mask, hidden, self.training)
         documents = self.reader.documents(self.options, hidden, packed_seq_params)
         self.host.note_forward(self, hidden.shape[0] * hidden.shape[1], padding is not None)
-        if self._selects_as_stock:
+        if self._selection:
             self._packing = packed_seq_params
+        if self._metrics is not None:
+            self._observed = None if self.balancer.phase is Phase.PREPASS else (hidden.shape[:2], padding)
         input_ids = None if input_ids is None else input_ids.T
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents, input_ids=input_ids)
+        if is_recording(self.router_replay) and (self.is_hash_layer or not self._selection):
+            self.router_replay.record_indices(self._with_filler(routes.experts))
         if self.options.dispatcher == "megatron":
-            return self._dense(routes, hidden.shape[:-1])
-        self.ticket = routes.ticket
-        return routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
+            weights, chosen = self._dense(routes, hidden.shape[:-1])
+        else:
+            self.ticket = routes.ticket
+            weights, chosen = routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
+        if self._metrics is not None and self._observed is not None:
+            self._metrics.note_routes(self, chosen, *self._observed)
+        return weights, chosen
+
+    def gate_logits(self, x: Tensor) -> Tensor:
+        return super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
-        return apply_random_logits(logits) if self.config.moe_router_force_load_balancing else logits
+        """With the random values that Megatron's benchmark settings force on them."""
+        gated = logits = self.gate_logits(x)
+        if self.config.moe_router_force_load_balancing:
+            logits = moe_utils.apply_random_logits(logits)
+        if (spread := option(self.config, "moe_router_force_biased")) is not None:
+            logits = moe_utils.apply_biased_logits(logits, spread, self.layer_number)
+        if self._metrics is not None and self._observed is not None:
+            self._metrics.note_logits(self, gated, logits, *self._observed)
+        return logits
 
     def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
-        if self.is_hash_layer:
-            forced_even = self.config.moe_router_force_load_balancing  # As in stock, this overrides the table.
-            return None if forced_even else super().given_experts(logits, padding, input_ids)
-        if self._selects_as_stock and padding is not None:
+        config, top_k = self.config, self.options.top_k
+        # As in stock, sinkhorn and the quantile estimators neither record nor replay.
+        replays = self.router_replay is not None and (self.is_hash_layer or not self._selection)
+        if replays and (experts := replayed_experts(self.router_replay, logits, top_k)) is not None:
+            return experts
+        if self.is_hash_layer:  # As in stock, forced logits override the table.
+            forced = config.moe_router_force_load_balancing or config.moe_router_force_biased is not None
+            return None if forced else super().given_experts(logits, padding, input_ids)
+        if self._selection == "sinkhorn":
+            return select_by_sinkhorn(logits, top_k, padding) if self.training else None
+        if self._selection and padding is not None:
             raise ConfigError(
                 "Megatron's quantile estimator would count padding. Ours does not: set "
                 "moe_router_quantile_balancing_estimation_scope=global_batch, with the default number of bins."
             )
-        return select_as_stock(self, logits, self._packing) if self._selects_as_stock else None
+        return select_as_stock(self, logits, self._packing) if self._selection else None
+
+    def _with_filler(self, experts: Tensor) -> Tensor:
+        """Megatron's code expects K routes from every token, so padding gets some, evenly spread."""
+        filler = torch.arange(experts.numel(), device=experts.device).view_as(experts) % self.options.num_experts
+        return torch.where(experts < 0, filler, experts)
 
     def _dense(self, routes: RequestedRoutes, shape: torch.Size) -> tuple[Tensor, Tensor]:
         assert routes.ticket is not None
-        config, experts = self.config, routes.experts
-        # Stock dispatchers expect K routes from every token, so padding goes along at zero weight, evenly spread.
-        filler = torch.arange(experts.numel(), device=experts.device).view_as(experts) % config.num_moe_experts
-        experts = torch.where(experts < 0, filler, experts)
+        config, experts = self.config, self._with_filler(routes.experts)
         weights = routes.weights.new_zeros(len(experts), config.num_moe_experts).scatter(1, experts, routes.weights)
         if self.capacity is not None:
             return self.capacity(routes, weights, torch.bool, shape)
@@ -137,7 +183,7 @@ class PluginRouter(Router):
         if config.moe_expert_capacity_factor is None:
             return weights, report_admission(routes.ticket, chosen, Admitted(shape))
         chosen &= routes.experts[:, :1] >= 0  # With a capacity they expect no such thing, and padding takes none of it.
-        weights, kept = apply_router_token_dropping(
+        weights, kept = moe_utils.apply_router_token_dropping(
             weights,
             chosen,
             router_topk=config.moe_router_topk,

@@ -1,10 +1,10 @@
 """Balancing, capacity and the monitor on Megatron's own router, which keeps its fusions and its checkpoint keys."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from moe_plugin.balancing.balancer import Phase
@@ -14,7 +14,7 @@ from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.adoption.translate import own_selection
-from moe_plugin.megatron.compat.patches import intercept_routing, turn_off_stock_balancing
+from moe_plugin.megatron.compat.patches import intercept_routing, noting_requests, turn_off_stock_balancing
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.microbatch import MicrobatchReader
 from moe_plugin.megatron.modules.router import admitted_by_map, layer_name
@@ -51,7 +51,9 @@ class StockRouting:
         self, routing: Callable[..., Any], logits: Tensor, padding_mask: Tensor | None = None, **keywords: Any
     ) -> tuple[Tensor, Tensor]:
         """`logits [s,b,N]`. Stock returns `probs [T,N]`, and a boolean map `[T,N]` or the experts `[T,K]`."""
-        probs, routing_map = routing(logits, padding_mask=padding_mask, **keywords)
+        dropping = self.config.moe_expert_capacity_factor is not None
+        with noting_requests() if dropping else contextlib.nullcontext([]) as requests:
+            probs, routing_map = routing(logits, padding_mask=padding_mask, **keywords)
         balancer, router, shape = self.balancer, self.router, logits.shape[:2]
         ticket = balancer.begin(logits)
         if not (torch.is_grad_enabled() or balancer.phase is Phase.PREPASS or self._capacity or self._compact):
@@ -62,8 +64,12 @@ class StockRouting:
         flat = logits.flatten(0, -2)
         if balancer.watch_only or not balancer.options.loss_terms:
             flat = flat.detach()
-        dropping = self.config.moe_expert_capacity_factor is not None
-        experts, weights = self._compacted(*(self._requests(flat.detach()) if dropping else (probs, routing_map)))
+        if dropping and not requests:
+            raise ConfigError(
+                f"{type(router).__name__} applies moe_expert_capacity_factor in its own way, which hides the routes "
+                "that were requested; turn that off, or run this router without the plugin."
+            )
+        experts, weights = self._compacted(*(requests[0] if dropping else (probs, routing_map)))
         if padding_mask is not None:
             padding = self._padding(padding_mask, logits)[:, None]
             experts, weights = experts.masked_fill(padding, -1), weights.masked_fill(padding, 0)
@@ -103,21 +109,6 @@ class StockRouting:
             return self._reader.documents(self.balancer.options, logits, packing)
         by_document = "instance" in self.balancer.options.loss_terms
         return self._reader.layout.documents(logits, packing) if by_document else None
-
-    def _requests(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The router returns only what capacity kept. Its bias moves after the last backward, so this selects alike."""
-        config = self.config
-        return moe_utils.topk_routing_with_score_function(
-            logits,
-            config.moe_router_topk,
-            use_pre_softmax=config.moe_router_pre_softmax,
-            num_groups=config.moe_router_num_groups,
-            group_topk=config.moe_router_group_topk,
-            scaling_factor=config.moe_router_topk_scaling_factor,
-            score_function=config.moe_router_score_function,
-            expert_bias=self.router.expert_bias,
-            fused=config.moe_router_fusion,
-        )
 
 
 def token_groups(router: Any) -> TokenGroups:

@@ -1,15 +1,48 @@
-"""Megatron's quantile balancing beside our router: its own estimators, and the checkpoint keys of the pooled one."""
+"""Megatron's ways to select beside our router: sinkhorn, routing replay, and its quantile estimators."""
 
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import sinkhorn
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor, nn
 
+from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.compat.patches import widen_router_state
+from moe_plugin.megatron.compat.versions import accepts
 
 _CHILD = "stock_selection"
+
+
+def select_by_sinkhorn(logits: Tensor, top_k: int, padding: Tensor | None) -> Tensor:
+    """`[T,N]` → `[T,K]` int64. Padding takes no part in the balance."""
+    values = logits.detach().float()
+    if padding is None:
+        return sinkhorn(values).topk(top_k).indices
+    return values.index_put((~padding,), sinkhorn(values[~padding])).topk(top_k).indices
+
+
+def new_replay(is_mtp_layer: bool) -> RouterReplay:
+    """Megatron lists each one as it is made, and drives them all through that list."""
+    return RouterReplay(is_mtp_layer=is_mtp_layer) if accepts(RouterReplay, "is_mtp_layer") else RouterReplay()
+
+
+def replayed_experts(replay: RouterReplay, logits: Tensor, top_k: int) -> Tensor | None:
+    """`[T,K]` int64, if Megatron is replaying."""
+    if replay.router_replay_action in (None, RouterReplayAction.RECORD):
+        return None
+    experts = replay.get_replay_topk(logits.detach(), top_k)[1]
+    if experts.shape != (len(logits), top_k):
+        raise ConfigError(
+            f"The replayed routes are {tuple(experts.shape)}; give [tokens, top-k] = {len(logits), top_k}."
+        )
+    return experts.long().contiguous()
+
+
+def is_recording(replay: RouterReplay | None) -> bool:
+    return replay is not None and replay.router_replay_action is RouterReplayAction.RECORD
 
 
 def add_stock_selection(router: nn.Module, config: TransformerConfig, groups: Any) -> None:
@@ -18,6 +51,7 @@ def add_stock_selection(router: nn.Module, config: TransformerConfig, groups: An
         stock = TopKRouter(config, groups)
     del stock.weight, stock.bias
     router.add_module(_CHILD, stock)
+    vars(router)["router_replay"] = stock.router_replay  # Megatron has listed it, and its estimators never use it.
     router.register_state_dict_post_hook(_to_stock_keys)
     router.register_load_state_dict_pre_hook(_from_stock_keys)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_plugin.balancing.scopes import Documents
 from moe_plugin.errors import ConfigError
-from moe_plugin.megatron.compat.versions import has_contiguous_context
+from moe_plugin.megatron.compat.versions import cuts_whole_packs, has_contiguous_context
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class TokenLayout:
     """Which part of each sequence this rank holds. Tokens are laid out `[length, sequences]`.
 
     Context parallelism gives each rank one early and one late chunk of every sequence or packed document, or in a
-    `contiguous` layout one stretch of the whole. Sequence parallelism then cuts that into equal consecutive parts.
+    `contiguous` layout one stretch of the whole. With `whole_packs`, it cuts a pack as it does one sequence. Sequence
+    parallelism then cuts that into equal consecutive parts.
     """
 
     part: int
@@ -27,11 +28,13 @@ class TokenLayout:
     context_rank: int
     context_ranks: int
     contiguous: bool
+    whole_packs: bool = False
 
     @staticmethod
     def of(config: TransformerConfig, tensor_group: Any, context_group: Any) -> "TokenLayout":
         part, parts = (tensor_group.rank(), tensor_group.size()) if config.sequence_parallel else (0, 1)
-        return TokenLayout(part, parts, context_group.rank(), context_group.size(), has_contiguous_context(config))
+        context = context_group.rank(), context_group.size()
+        return TokenLayout(part, parts, *context, has_contiguous_context(config), cuts_whole_packs())
 
     def _first(self, length: int) -> int:
         """Where this rank's `length` tokens begin among its context rank's, or among all in a contiguous layout."""
@@ -54,8 +57,12 @@ class TokenLayout:
             return Documents.of_sequences(sequence, count)
         bounds = packing.cu_seqlens_q if packing.cu_seqlens_q_padded is None else packing.cu_seqlens_q_padded
         # Tokens are packed one sequence after another. Those past the last bound form one more document.
-        places = torch.arange(length, device=device)[:, None] + self._first(length * count) + sequence * length
-        ends = (bounds[1:] // (1 if self.contiguous else self.context_ranks)).to(places)
+        order = torch.arange(length, device=device)[:, None] + sequence * length
+        if self.whole_packs:
+            places, ends = self.positions(length * count, device)[0][order], bounds[1:].to(order)
+        else:
+            places = order + self._first(length * count)
+            ends = (bounds[1:] // (1 if self.contiguous else self.context_ranks)).to(order)
         return Documents(torch.searchsorted(ends, places.flatten(), right=True), len(bounds))
 
     def padding(self, mask: Tensor, tokens: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 from moe_plugin.config import Balance, MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.megatron.adoption.review import warn_of_unreviewed
-from moe_plugin.megatron.adoption.router import against_counting
 from moe_plugin.megatron.adoption.translate import SCOPES, balance_of, bias_of, shape_of, z_loss_of
 from moe_plugin.megatron.compat.patches import intercept_routing, is_intercepted
 from moe_plugin.megatron.modules.stock_router import StockRouting, token_groups
@@ -38,8 +37,6 @@ class StockWatcher:
         self.router, config = router, router.config
         if is_intercepted(router):
             raise ConfigError(f"Layer {router.layer_number} already has a monitor; close that one, or use it alone.")
-        if obstacles := against_counting(config):
-            raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or remove the monitor.")
         warn_of_unreviewed(config)
         host = _WatchingHost(config, token_groups(router), getattr(router, "is_mtp_layer", False))
         self.balancer = AttachedBalancer(options, router, host, bias="expert_bias", watch_only=True)

@@ -20,7 +20,14 @@ from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
 from moe_plugin.megatron.compat.graphs import is_building_graphs, wrap_whole_steps
 from moe_plugin.megatron.compat.patches import config_of_running_schedule, microbatches_of_running_schedule
-from moe_plugin.megatron.compat.versions import graphs_router, option, trainer_iteration, wraps_whole_steps
+from moe_plugin.megatron.compat.versions import (
+    graphs_router,
+    mlp_chunks,
+    option,
+    trainer_args,
+    trainer_iteration,
+    wraps_whole_steps,
+)
 from moe_plugin.megatron.training.counted import Expected, require_counted
 from moe_plugin.megatron.training.loss_log import track
 from moe_plugin.notices import warn_once
@@ -41,7 +48,7 @@ class MegatronHost(Host):
         self._follows_trainer = False
         self.expected: Expected | None = None
         if graphs_router(config) or config.overlap_moe_expert_parallel_comm:
-            repeats = (option(config, "mlp_chunks_for_training") or 1) > 1 or option(config, "mtp_use_repeated_layer")
+            repeats = mlp_chunks(config) > 1 or option(config, "mtp_use_repeated_layer")
             self.expected = Expected(fixed_shapes=graphs_router(config), fixed_calls=not repeats)
         end_outside_whole_steps(config)
 
@@ -124,7 +131,8 @@ def _optimizer_steps() -> list[int]:
 
 
 def _require_known_skips(config: TransformerConfig, balancer: Balancer) -> None:
-    if config.fp16 and balancer.options.bias.moves:
+    """Megatron's own trainer moves stock's bias in a skipped step too, and its jobs keep that."""
+    if config.fp16 and balancer.options.bias.moves and trainer_args() is None:
         raise ConfigError(
             "cannot be used with fp16 in a loop that does not report skipped steps; train in bf16, use "
             "MegatronStrategy, or call Step.begin and Step.end(skipped=...) around each step.",

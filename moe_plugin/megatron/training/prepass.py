@@ -11,9 +11,11 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.core.utils import get_model_config
 
 from moe_plugin.balancing.step import Step
 from moe_plugin.groups import gathered_objects
+from moe_plugin.megatron.compat.versions import mlp_chunks
 
 
 def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +27,8 @@ def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward_backward)
     def run(*, data_iterator: Any, model: Any, num_microbatches: int, forward_only: bool = False, **kwargs: Any) -> Any:
         schedule = functools.partial(forward_backward, model=model, num_microbatches=num_microbatches, **kwargs)
-        if not forward_only and num_microbatches > 1 and _any_stage_is_exact(step := Step(model)):
+        calls = num_microbatches * mlp_chunks(get_model_config(model[0] if isinstance(model, list) else model))
+        if not forward_only and calls > 1 and _any_stage_is_exact(step := Step(model)):
             data_iterator = _each(_Rewinding, data_iterator)
             with step.prepass(), _leaving_no_trace():
                 schedule(data_iterator=data_iterator, forward_only=True)

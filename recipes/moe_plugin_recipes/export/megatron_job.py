@@ -15,6 +15,7 @@ from moe_plugin.megatron.adoption.translate import (
     additions_of,
     megatron_activation,
     own_selection,
+    routed_scale_of,
     selection_of,
 )
 from moe_plugin.megatron.checkpoint import conventions
@@ -65,7 +66,9 @@ def job_recipe(args: Arguments, metadata: dict[str, Any], folder: Path) -> Recip
             if (getattr(args, name) or neutral) != neutral:
                 raise _refusal(args, name)
         values = {"run_dir": str(folder), "model": _model(args), "moe": _moe(args)}
-        recipe = with_record(build_recipe(values), metadata)
+        recipe = build_recipe(values)
+        if not conventions.misdescribes(conventions.recorded(metadata), args):
+            recipe = with_record(recipe, metadata)
         if _biases_logits(args):
             if recipe.moe.score not in ("softmax", "topk_softmax"):
                 raise ConfigError(
@@ -225,7 +228,7 @@ def _moe(args: Arguments) -> dict[str, Any]:
         "shared_gate": bool(args.moe_shared_expert_intermediate_size and args.moe_shared_expert_gate),
         **_activation(args),
         **additions_of(args),
-        "merge": {"routed": args.moe_router_topk_scaling_factor or 1},
+        "merge": {"routed": routed_scale_of(args)},
     }
     if isinstance(args.moe_aux_loss_coeff, float):
         moe["balance"] = {"coeff": args.moe_aux_loss_coeff}

@@ -4,28 +4,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megatron.core.transformer import TransformerConfig
-
 from moe_plugin import ConfigError
 from moe_plugin.diagnostics.files import Finding
 from moe_plugin.megatron import RoutingWatch
-from moe_plugin.megatron.adoption.router import against_counting
 from moe_plugin.megatron.compat.trainer import set_trainer_flag
 from moe_plugin.notices import warn_once
 from moe_plugin_recipes.launch.settings import Monitor
 
 
-def monitor_folder(monitor: Monitor, args: Any, config: TransformerConfig) -> tuple[Path | None, str]:
+def monitor_folder(monitor: Monitor, args: Any) -> tuple[Path | None, str]:
     """Where the monitor writes, if it runs, and that in words."""
     if monitor.enabled is False:
         return None, "off"
     if monitor.checkpoint and not args.save:
         raise ConfigError("monitor.checkpoint needs a job that saves checkpoints; give --save.")
-    obstacles, parent = against_counting(config), args.save or args.tensorboard_dir
-    if obstacles and monitor.asked_for:
-        raise ConfigError(f"The monitor cannot count under {obstacles[0]}; turn that off, or drop the monitor.* keys.")
-    if obstacles:
-        return None, "off, held back by " + "; ".join(obstacles)
+    parent = args.save or args.tensorboard_dir
     if monitor.folder or (parent and "://" not in parent):
         folder = Path(monitor.folder).expanduser() if monitor.folder else Path(parent) / "routing"
         return folder, f"writes to {folder}"

@@ -1,7 +1,6 @@
 """Reads the job's flags with Megatron's parser, decides what we take over, and calls Megatron's `pretrain`."""
 
 import argparse
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, inprocess_restart, pretrain
 from megatron.training.arguments import parse_and_validate_args
@@ -52,8 +50,6 @@ def launch(flags: Sequence[str], settings: Settings, callbacks: Sequence[Callbac
     train, store = pretrain, None
     if args.inprocess_restart:
         train, store = inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
-    elif args.world_size == 1 and "MASTER_ADDR" not in os.environ:
-        store = dist.HashStore()  # Without torchrun.
     with hooked_trainer(takeover):
         train(
             run,

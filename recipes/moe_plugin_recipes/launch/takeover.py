@@ -58,7 +58,7 @@ class Takeover:
         )
         adoption = self.job.adoption
         self.has_prepass = needs_prepass(adoption.options, args, config)
-        self._folder, monitor = monitor_folder(settings.monitor, args, config)
+        self._folder, monitor = monitor_folder(settings.monitor, args)
         self._verdict = describe(adoption, config, monitor, watched=self._folder is not None)
         if self._planned is None:
             self._by_flags = self.job.conventions

@@ -1,0 +1,130 @@
+"""Cases for settings of Megatron's that take more than one forward to check. `test_stock_router.py` runs them."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.inference import utils as inference
+from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
+
+from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
+from integration.megatron.test_stock_layer import SIGMOID, results
+from moe_plugin import ConfigError, Step
+from moe_plugin.megatron import config_from_megatron
+from tests.compare import assert_close
+
+
+def stock_and_ours(config, router="ours", **parts):
+    seed(dist.get_rank())
+    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config, **parts), router)
+    ours.load_state_dict(stock.state_dict())
+    return stock, ours, torch.randn(LENGTH, 2, HIDDEN)
+
+
+def assert_same_results(stock, ours, x):
+    expected, actual = results(stock, x), results(ours, x)
+    for name in expected:
+        assert_close(actual[name], expected[name], name=name)
+
+
+def megatrons_replay_drives_our_router(dispatcher):
+    start(expert=2)
+    RouterReplay.clear_global_router_replay_instances()
+    config = megatron_config(moe_enable_routing_replay=True, moe_z_loss_coeff=0.1)
+    stock, ours, x = stock_and_ours(config, dispatcher=dispatcher)
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.RECORD)
+    assert_same_results(stock, ours, x)
+    theirs, mine = RouterReplay.get_recorded_data()
+    assert mine.equal(theirs)
+    routes = torch.rand(2 * LENGTH, EXPERTS).topk(TOP_K).indices
+    RouterReplay.set_replay_data([routes, routes])
+    for action in (RouterReplayAction.REPLAY_FORWARD, RouterReplayAction.REPLAY_BACKWARD):
+        RouterReplay.set_global_router_replay_action(action)
+        assert_same_results(stock, ours, x)
+    assert not ours.router.router_replay.replay_backward_list
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+    RouterReplay.set_replay_data([routes[:5]] * 2)
+    with pytest.raises(ConfigError, match="replayed routes are"):
+        ours(x)
+
+
+def replayed_requests_are_counted_before_megatrons_capacity():
+    start(expert=2)
+    RouterReplay.clear_global_router_replay_instances()
+    config = megatron_config(moe_enable_routing_replay=True, moe_expert_capacity_factor=1.0)
+    stock, ours, x = stock_and_ours(config, "megatron")
+    RouterReplay.set_replay_data([torch.tensor([[1, 4]]).expand(2 * LENGTH, -1)] * 2)
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+    step = Step(ours)
+    step.begin()
+    assert_same_results(stock, ours, x)
+    (report,) = step.end().values()
+    chosen, tokens = torch.eye(EXPERTS, dtype=torch.int64)[[1, 4]].sum(0), 2 * 2 * LENGTH
+    assert report.requested.equal(chosen * tokens) and report.kept.equal(chosen * tokens * TOP_K // EXPERTS)
+
+
+def sinkhorn_evaluates_as_stock_and_leaves_padding_out():
+    start(expert=2)
+    stock, ours, x = stock_and_ours(megatron_config(moe_router_load_balancing_type="sinkhorn"))
+    padding = (torch.arange(LENGTH) >= 9).expand(2, -1)
+    assert_close(ours(x, padding_mask=padding)[0][:9], stock(x[:9])[0])
+    assert_close(ours.eval()(x)[0], stock.eval()(x)[0])
+
+
+def a_layer_from_the_meta_device_follows_stock(router, biased):
+    start(expert=2)
+    config = megatron_config(**SIGMOID, moe_router_enable_expert_bias=biased, moe_z_loss_coeff=0.1)
+    stock, _, x = stock_and_ours(config)
+    config = dataclasses.replace(config, init_model_with_meta_device=True, perform_initialization=False)
+    with torch.device("meta"):
+        ours = moe_layer(config, config_from_megatron(config), router, move=False)
+    assert ours.experts.w1[0].is_meta and (ours.router.weight.is_meta == (router == "megatron"))
+    # As Megatron's trainer does, but with NaN for uninitialised memory. Only parameters are then filled.
+    for module in ours.modules():
+        for kind in (module._parameters, module._buffers):
+            for name, tensor in kind.items():
+                if tensor is not None and tensor.is_meta:
+                    filled = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -1, device="cpu")
+                    kind[name] = torch.nn.Parameter(filled) if kind is module._parameters else filled
+    ours.load_state_dict(dict(stock.named_parameters()), strict=False)
+    assert_same_results(stock, ours, x)
+
+
+def padding_for_generation_changes_nothing(router):
+    start(expert=2)
+    config = megatron_config()
+    config.moe_pad_experts_for_cuda_graph_inference = True  # 0.16 has it only in the config of its inference wrapper.
+    stock, ours, x = stock_and_ours(config, router)
+    assert ours.transport is not None
+    assert_same_results(stock, ours, x)
+    outputs = []
+    for layer in (stock, ours):
+        inference.moe_layer_cache = None
+        inference.set_decode_expert_padding(layer, True, EXPERTS // TOP_K)
+        with torch.no_grad():
+            outputs.append(layer.eval()(x)[0])
+    assert_close(*outputs)
+
+
+def stocks_experts_pad_for_quantization_after_our_dispatcher():
+    start(expert=2)
+    stock, _, x = stock_and_ours(megatron_config())  # Its padding needs FP8, and adds only routes of zero weight.
+    config = megatron_config()
+    config.moe_router_padding_for_quantization = True
+    ours = moe_layer(config, config_from_megatron(config, experts="megatron"))
+    ours.load_state_dict(stock.state_dict())
+    assert ours.transport is not None and not ours.experts.config.moe_router_padding_for_quantization
+    assert_same_results(stock, ours, x)
+
+
+CASES = [
+    *((megatrons_replay_drives_our_router, dispatcher) for dispatcher in ("auto", "megatron")),
+    (replayed_requests_are_counted_before_megatrons_capacity,),
+    (sinkhorn_evaluates_as_stock_and_leaves_padding_out,),
+    (a_layer_from_the_meta_device_follows_stock, "ours", True),
+    (a_layer_from_the_meta_device_follows_stock, "megatron", True),
+    (a_layer_from_the_meta_device_follows_stock, "megatron", False),
+    *((padding_for_generation_changes_nothing, router) for router in ("ours", "megatron")),
+    (stocks_experts_pad_for_quantization_after_our_dispatcher,),
+]
