@@ -52,7 +52,8 @@ class StockRouting:
     ) -> tuple[Tensor, Tensor]:
         """`logits [s,b,N]`. Stock returns `probs [T,N]`, and a boolean map `[T,N]` or the experts `[T,K]`."""
         dropping = self.config.moe_expert_capacity_factor is not None
-        with noting_requests() if dropping else contextlib.nullcontext([]) as requests:
+        noting: Any = noting_requests() if dropping else contextlib.nullcontext()
+        with noting as requests:
             probs, routing_map = routing(logits, padding_mask=padding_mask, **keywords)
         balancer, router, shape = self.balancer, self.router, logits.shape[:2]
         ticket = balancer.begin(logits)
