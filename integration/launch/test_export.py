@@ -39,6 +39,7 @@ JOBS = {
         "--moe-latent-size 8 --moe-use-norm-before-up-proj --moe-router-pre-softmax "
         "--moe-router-load-balancing-type quantile_balancing",
     ),
+    "sinkhorn": ("qwen2_moe", "--moe-router-load-balancing-type sinkhorn --moe-router-topk-scaling-factor 2"),
     "watched": (
         "qwen2_moe",
         "--moe-router-pre-softmax --add-qkv-bias --position-embedding-type yarn "
