@@ -166,8 +166,8 @@ class Alarm:
         if kind == "sustained_drops":
             factor = f" from {self.layers[index].factor:g}" if self.layers[index].factor else ""
             lend = "" if self.layers[index].ranks == 1 else _LEND
-            fixes = f"Raise the capacity factor{factor} (moe-plugin plan RUN finds one), go dropless, or {stronger}."
-            return fixes + lend
+            fixes = f"Raise the capacity factor{factor} (moe-plugin plan RUN finds one), or go dropless."
+            return f"{fixes} To even out the load, {stronger}.{lend}"
         if kind == "oscillating_bias":
             return "Lower the bias rate."
         z_loss = "a stronger" if self._has_term[index, TERMS.index("z")] else "a"

@@ -78,8 +78,8 @@ def judge(run: Run | None) -> Verdict:
         dropped = f"{_share(late['drop_rate'])} of routes are" if late["drop_rate"] > 0 else "no route is"
         status = "healthy"
         headline = (
-            f"Routing looks healthy: no alarm, {dropped} dropped, and the worst layer's busiest expert gets "
-            f"{late['imbalance']:.2f}× the mean load."
+            f"Routing looks healthy: no alarm. In the run's last tenth, {dropped} dropped, and the worst layer's "
+            f"busiest expert gets {late['imbalance']:.2f}× the mean load."
         )
     known = [{k: v if math.isfinite(v) else None for k, v in figures.items()} for figures in (early, late)]
     return Verdict(status, headline, tuple(problems), *answers, (run.first_step, int(run.steps[-1])), *known)
@@ -93,10 +93,10 @@ def _problems(run: Run, lasting: list[Finding]) -> list[Problem]:
         findings = alarms or [finding for finding in lasting if finding.kind == kind]
         first, layers = findings[0], f"{len({finding.layer for finding in findings})} of {len(run.layers)} layers"
         if alarms:
-            evidence = f"The alarm fired at step {first.step:,} in {first.layer}. {first.evidence}"
+            evidence = f"The alarm fired at step {first.step:,} in {first.layer}: {first.evidence}"
             evidence += f" It fired in {layers}, last at step {alarms[-1].step:,}." if len(alarms) > 1 else ""
         else:
-            evidence = f"It shows in {layers}, as at step {first.step:,} in {first.layer}. {first.evidence}"
+            evidence = f"Seen in {layers}. For example, in {first.layer} at step {first.step:,}: {first.evidence}"
         problems.append(Problem(kind, _TITLES.get(kind, kind.replace("_", " ")), evidence, first.advice))
     return problems
 

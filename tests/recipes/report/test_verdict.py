@@ -53,7 +53,7 @@ def test_only_what_lasts_is_a_problem(tmp_path, until, kinds):
 def test_an_alarm_is_passed_on_once(tmp_path):
     alarms = [Finding(step, f"layers.{step // 100}", "sustained_drops", "Seen.", "Try.") for step in (50, 150)]
     (problem,) = verdict(tmp_path, lambda _: {"drop_rate": 0.5}, findings=alarms).problems
-    assert "step 50 in layers.0. Seen. It fired in 2 of 3 layers, last at step 150" in problem.evidence
+    assert "step 50 in layers.0: Seen. It fired in 2 of 3 layers, last at step 150" in problem.evidence
     assert problem.advice == "Try."
 
 
@@ -61,7 +61,7 @@ def test_one_interval_is_too_early_unless_it_is_broken(tmp_path):
     assert verdict(tmp_path, steps=[10]).status == "early"
     broken = {"nonfinite_tokens": [0, 0, 4], "imbalance": np.nan, "loss": np.nan}
     found = verdict(tmp_path, lambda _: broken, steps=[10])
-    assert "layers.2. 4 tokens have scores that are NaN" in found.problems[0].evidence and found.late["loss"] is None
+    assert "layers.2 at step 10: 4 tokens have scores that are NaN" in found.problems[0].evidence and found.late["loss"] is None
 
 
 BIAS = {"bias_range": 0.3, "bias_drift": 0.01}
