@@ -61,7 +61,8 @@ def test_one_interval_is_too_early_unless_it_is_broken(tmp_path):
     assert verdict(tmp_path, steps=[10]).status == "early"
     broken = {"nonfinite_tokens": [0, 0, 4], "imbalance": np.nan, "loss": np.nan}
     found = verdict(tmp_path, lambda _: broken, steps=[10])
-    assert "layers.2 at step 10: 4 tokens have scores that are NaN" in found.problems[0].evidence and found.late["loss"] is None
+    assert "layers.2 at step 10: 4 tokens have scores that are NaN" in found.problems[0].evidence
+    assert found.late["loss"] is None
 
 
 BIAS = {"bias_range": 0.3, "bias_drift": 0.01}
