@@ -141,7 +141,9 @@ def _excess(call: Callable[[Any], Any]) -> float:
 
 def _finding(name: str, error: Callable[[], float], tolerance: float) -> str | None:
     try:
-        measured = error()
+        # A kernel's first launch goes through Triton's own call, and later ones go to it directly. Both must be right.
+        if (measured := error()) <= tolerance:
+            measured = error()
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Triton, its C compiler, ptxas and the driver each raise their own kinds.
