@@ -83,11 +83,11 @@ def a_sinkhorn_job_of_the_first_release_resumes(folder):
     assert resumed.parts == OURS and largest_gap(resumed, straight) < FP32
 
 
-def the_trainers_records_are_stocks(folder):
+def the_trainers_records_are_stocks(folder, plugin):
     job = from_one_checkpoint(folder, DEEPSEEK) + " --tensor-metrics"
     job += "".join(f" layer-router-{name}:1" for name in METRICS)
     job += " --moe-routing-trace-capture-logits --save-tokens-per-expert-interval 3 --save-interval 100"
-    for run, name in ((stock, "stock"), (ours, "ours")):
+    for run, name in ((stock, "stock"), (lambda flags: ours(f"{flags} {plugin}"), "ours")):
         router_trace._MOE_ROUTER_TRACER = activation_logging._LOGGER = None
         to = folder / name
         parts = run(f"{job} --save {to} --tensorboard-dir {to}/board --moe-routing-trace-path {to}/trace").parts
@@ -135,7 +135,8 @@ CASES = [
     (the_exact_loss_spans_the_chunks,),
     (documents_are_found_over_context_ranks,),
     (a_sinkhorn_job_of_the_first_release_resumes,),
-    (the_trainers_records_are_stocks,),
+    # With a prepass, which they must not record. Its loss is too weak to change a route.
+    (the_trainers_records_are_stocks, "--plugin moe.balance.scope=exact_global moe.balance.coeff=1e-12"),
 ]
 
 

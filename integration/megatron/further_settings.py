@@ -1,17 +1,22 @@
 """Cases for settings of Megatron's that take more than one forward to check. `test_stock_router.py` runs them."""
 
 import dataclasses
+import tempfile
 
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.inference import utils as inference
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
+import tests.core.third_party_experts  # noqa: F401
 from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
 from integration.megatron.test_stock_layer import SIGMOID, results
 from moe_plugin import ConfigError, Step
-from moe_plugin.megatron import config_from_megatron
+from moe_plugin.megatron import config_from_megatron, with_prepass
+from moe_plugin.megatron.compat.versions import MOE_SEES_PACKING
+from moe_plugin.megatron.monitor.monitor import MegatronMonitor
 from tests.compare import assert_close
 
 
@@ -69,7 +74,56 @@ def sinkhorn_evaluates_as_stock_and_leaves_padding_out():
     stock, ours, x = stock_and_ours(megatron_config(moe_router_load_balancing_type="sinkhorn"))
     padding = (torch.arange(LENGTH) >= 9).expand(2, -1)
     assert_close(ours(x, padding_mask=padding)[0][:9], stock(x[:9])[0])
+    assert (ours.router(x, torch.ones(LENGTH, 2, dtype=torch.bool))[1] == -1).all()
     assert_close(ours.eval()(x)[0], stock.eval()(x)[0])
+
+
+def a_loss_beside_sinkhorn_is_the_same_on_either_router():
+    start(expert=2)
+    config, gradients = megatron_config(moe_router_load_balancing_type="sinkhorn", moe_router_topk=1), []
+    for router in ("ours", "megatron"):
+        _, layer, x = stock_and_ours(config, router, balance={"scope": "microbatch", "coeff": 1.0})
+        step = Step(layer)
+        step.begin()
+        (0 * layer(x)[0].sum()).backward()
+        step.end()
+        gradients.append(layer.router.weight.grad)
+    assert gradients[0].any()
+    assert_close(*gradients)
+
+
+def the_prepass_queues_no_routes_for_recomputes():
+    start(expert=2)
+    RouterReplay.clear_global_router_replay_instances()
+    config = megatron_config(moe_enable_routing_replay=True)
+    layer = moe_layer(config, config_from_megatron(config, balance={"scope": "exact_global", "coeff": 1.0}), "megatron")
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+
+    def schedule(data_iterator, **_):
+        for routes in data_iterator:
+            RouterReplay.set_replay_data([routes])
+            layer(torch.randn(LENGTH, 2, HIDDEN))
+
+    routes = torch.rand(2, 2 * LENGTH, EXPERTS).topk(TOP_K).indices
+    with_prepass(schedule)(data_iterator=iter(routes), model=layer, num_microbatches=2)
+    assert torch.stack(layer.router.router_replay.replay_backward_list).equal(routes)
+
+
+def the_monitor_takes_a_chunk_of_a_pack_for_one_sequence():
+    start(expert=2)
+    config = megatron_config(moe_router_load_balancing_type="seq_aux_loss", moe_aux_loss_coeff=1.0)
+    config.mlp_chunks_for_training = 2
+    layer, chunk, losses = moe_layer(config), torch.randn(LENGTH, 1, HIDDEN), []
+    packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=torch.tensor([0, 3, 2 * LENGTH]))
+    for keywords in ({}, {"packed_seq_params": packing}):
+        with tempfile.TemporaryDirectory() as folder:
+            monitor = MegatronMonitor(folder, every=1)
+            monitor.attach(layer)
+            layer(chunk, **keywords)[0].sum().backward()
+            losses.append(torch.as_tensor(monitor.end_step(1)["weighted_losses"]).nan_to_num())
+            monitor.detach()
+    assert losses[0].any()
+    assert_close(*losses)
 
 
 def a_layer_from_the_meta_device_follows_stock(router, biased):
@@ -89,6 +143,18 @@ def a_layer_from_the_meta_device_follows_stock(router, biased):
                     kind[name] = torch.nn.Parameter(filled) if kind is module._parameters else filled
     ours.load_state_dict(dict(stock.named_parameters()), strict=False)
     assert_same_results(stock, ours, x)
+
+
+def registered_experts_are_initialised_in_a_job_on_the_meta_device():
+    start(expert=2)
+    config, weights = megatron_config(moe_shared_expert_intermediate_size=None), []
+    for place in ("cpu", "meta"):
+        config.init_model_with_meta_device = place == "meta"
+        seed(0)
+        with torch.device(place):
+            layer = moe_layer(config, config_from_megatron(config, experts="linear"), move=False)
+        weights.append(layer.experts.registered.weight)
+    assert weights[1].equal(weights[0])
 
 
 def padding_for_generation_changes_nothing(router):
@@ -122,9 +188,13 @@ CASES = [
     *((megatrons_replay_drives_our_router, dispatcher) for dispatcher in ("auto", "megatron")),
     (replayed_requests_are_counted_before_megatrons_capacity,),
     (sinkhorn_evaluates_as_stock_and_leaves_padding_out,),
+    (a_loss_beside_sinkhorn_is_the_same_on_either_router,),
+    (the_prepass_queues_no_routes_for_recomputes,),
+    *[(the_monitor_takes_a_chunk_of_a_pack_for_one_sequence,)] * MOE_SEES_PACKING,
     (a_layer_from_the_meta_device_follows_stock, "ours", True),
     (a_layer_from_the_meta_device_follows_stock, "megatron", True),
     (a_layer_from_the_meta_device_follows_stock, "megatron", False),
+    (registered_experts_are_initialised_in_a_job_on_the_meta_device,),
     *((padding_for_generation_changes_nothing, router) for router in ("ours", "megatron")),
     (stocks_experts_pad_for_quantization_after_our_dispatcher,),
 ]

@@ -87,6 +87,17 @@ def follows_stock(name, router):
     stock.load_state_dict(ours.state_dict())
 
 
+def hash_layers_keep_their_weights_beside_sinkhorn():
+    start(expert=2)
+    hashed = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY, "moe_router_topk_scaling_factor": 2.0}
+    config = megatron_config(**hashed, moe_router_load_balancing_type="sinkhorn")
+    stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config))
+    ours.load_state_dict(stock.state_dict())
+    x, ids = torch.randn(LENGTH, 3, HIDDEN), torch.randint(VOCABULARY, (3, LENGTH))
+    assert_close(ours(x, input_ids=ids)[0], stock(x, input_ids=ids)[0])
+    assert list(adopt(config).held_back) == ["router"]
+
+
 def only_the_pooled_estimator_takes_padding(router):
     start(expert=2)
     x, padding = torch.randn(LENGTH, 2, HIDDEN), torch.arange(LENGTH) >= torch.tensor([[LENGTH], [5]])
@@ -119,6 +130,7 @@ def the_monitor_knows_a_hash_layer(router):
 ROUTERS = ("ours", "megatron")
 CASES = [(follows_stock, name, router) for name in SELECTIONS for router in ROUTERS]
 CASES += [(only_the_pooled_estimator_takes_padding, router) for router in ROUTERS]
+CASES += [(hash_layers_keep_their_weights_beside_sinkhorn,)]
 CASES += [(the_monitor_knows_a_hash_layer, router) for router in (*ROUTERS, None)]
 
 

@@ -181,6 +181,16 @@ def test_offloading_keeps_transformer_engines_experts_unless_ours_are_named(job,
     assert "Megatron's offload_modules=expert_fc1 has no effect on our experts." in log.messages
 
 
+def test_a_sinkhorn_job_with_stocks_unread_bias_runs_as_stock(job):
+    adoption = adopt(job(**BIAS, moe_router_load_balancing_type="sinkhorn"))
+    assert adoption.options is None and "under sinkhorn" in adoption.held_back["balancing"][0]
+
+
+def test_a_capacity_says_how_much_looser_chunks_make_it(job, log):  # noqa: F811
+    adopt(job(mlp_chunks_for_training=4), {"capacity": {"policy": "rank", "factor": 1.25}}, max_tokens=64)
+    assert any("capacity.factor=1.25 acts as 5." in line for line in log.messages)
+
+
 def test_a_coefficient_alone_takes_the_jobs_scope(job):
     config = job(moe_router_load_balancing_type="seq_aux_loss", moe_aux_loss_coeff=0)
     assert adopt(config, {"balance": {"coeff": 0.1}}).options.balance.scope == "instance"

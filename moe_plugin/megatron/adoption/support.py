@@ -17,6 +17,7 @@ from moe_plugin.megatron.compat.versions import (
     FLEX_TAKES_INDICES,
     graphed_modules,
     graphs_router,
+    mlp_chunks,
     option,
     settings_on,
     trainer_args,
@@ -101,6 +102,12 @@ def resolve(
             "capacity.policy",
             options.capacity.policy,
             quoted=False,
+        )
+    if options.capacity.policy != "dropless" and (chunks := mlp_chunks(config)) > 1:
+        warn_once(
+            f"Under mlp_chunks_for_training={chunks}, each chunk gets the budget of all capacity.max_tokens, so in "
+            f"training capacity.factor={options.capacity.factor:g} acts as {options.capacity.factor * chunks:g}. "
+            "Lower it, or turn the chunks off."
         )
     experts = give_way("experts", options.experts, against_experts(config))
     engine = torch.cuda.is_available() and has_engine_experts(config) if engine is None else engine

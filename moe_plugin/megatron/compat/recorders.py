@@ -1,16 +1,40 @@
-"""Shows our router and experts to the recorders of 0.21's trainer, which look only for Megatron's own classes."""
+"""Shows our router and experts to Megatron's recorders, which look only for its own classes, and hides the prepass."""
 
+import contextlib
 import functools
 import importlib
+import sys
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from moe_plugin.errors import ConfigError
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Forwards inside leave nothing in the replay's queue for recomputes, or in the records of 0.21's trainer."""
+    with contextlib.ExitStack() as stack:
+        for replay in RouterReplay.global_router_replay_instances:
+            stack.callback(setattr, replay, "replay_backward_list", list(replay.replay_backward_list))
+        # A recorder whose module was never imported is off.
+        if observation := sys.modules.get("megatron.core.tensor_observation"):
+            stack.enter_context(observation.suspend_tensor_observations())
+        trace = sys.modules.get("megatron.core.transformer.moe.router_trace")
+        if tracer := trace and trace.get_moe_router_tracer():
+            stack.callback(setattr, tracer, "_stopped", tracer._stopped)
+            tracer._stopped = True
+        if logger := getattr(sys.modules.get("megatron.training.activation_logging"), "_LOGGER", None):
+            # The prepass opens the step, and the last step's counts have been written. Its hooks hold these objects.
+            stack.callback(logger._decoder_tpe_records.clear)
+            stack.callback(logger._mtp_tpe_records.clear)
+        yield
 
 
 def _named(model: Any, kind: type[nn.Module]) -> list[tuple[str, Any]]:
@@ -80,11 +104,14 @@ class TensorMetrics:
         self._summarise = importlib.import_module("megatron.core.transformer.moe.router").build_router_diagnostics
         self._logits: Tensor | None = None  # those of the running forward, if its routes will be summarised
 
+    def note_tokens(self, shape: torch.Size, padding: Tensor | None) -> None:
+        """Comes first in each forward. `shape` is `[s,b]`, and `padding [T]`."""
+        self._tokens = shape, padding
+
     @torch.no_grad()
-    def note_logits(
-        self, router: Any, logits: Tensor, forced: Tensor, shape: torch.Size, padding: Tensor | None
-    ) -> None:
-        """`logits [T,N]` of the tokens `shape` = `[s,b]`, and what the benchmark settings have `forced` them to."""
+    def note_logits(self, router: Any, logits: Tensor, forced: Tensor) -> None:
+        """`logits [T,N]`, and what the benchmark settings have `forced` them to."""
+        shape, padding = self._tokens
         self._logits = forced.detach() if router.training and self._is_due("router_diagnostics") else None
         for kind in filter(self._is_due, ("router_logits", "router_scores")):
             values = logits.detach().unflatten(0, shape) if padding is None else logits[~padding]
@@ -94,11 +121,12 @@ class TensorMetrics:
             self._observe(router, kind, kind, values, tp_shard_dim=tensor_axis, sequence_dim=0, batch_dim=batch_axis)
 
     @torch.no_grad()
-    def note_routes(self, router: Any, routes: Tensor, shape: torch.Size, padding: Tensor | None) -> None:
+    def note_routes(self, router: Any, routes: Tensor) -> None:
         """`routes` is a boolean map `[T,N]`, or the experts `[T,K]` with -1 for no route."""
         logits, self._logits = self._logits, None
         if logits is None:
             return
+        shape, padding = self._tokens
         if router.reader.layout.parts * router.reader.layout.context_ranks > 1:
             raise ConfigError(
                 "Megatron's router metrics need whole sequences on each rank; drop them from --tensor-metrics, or "

@@ -9,7 +9,6 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moe_plugin.balancing.balancer import Phase
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
@@ -80,7 +79,6 @@ class PluginRouter(Router):
             self.router_replay = new_replay(is_mtp_layer)
         measured = any("-router-" in name for name in option(trainer_args(), "tensor_metrics") or ())
         self._metrics = TensorMetrics() if measured else None
-        self._observed: tuple[torch.Size, Tensor | None] | None = None  # The running forward's shape and padding.
         if option(trainer_args(), "moe_routing_trace_path"):
             join_routing_trace(PluginRouter)
         for parameter in self.parameters():
@@ -122,19 +120,24 @@ class PluginRouter(Router):
         if self._selection:
             self._packing = packed_seq_params
         if self._metrics is not None:
-            self._observed = None if self.balancer.phase is Phase.PREPASS else (hidden.shape[:2], padding)
+            self._metrics.note_tokens(hidden.shape[:2], padding)
         input_ids = None if input_ids is None else input_ids.T
         routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents, input_ids=input_ids)
-        if is_recording(self.router_replay) and (self.is_hash_layer or not self._selection):
+        if self._replays and is_recording(self.router_replay):
             self.router_replay.record_indices(self._with_filler(routes.experts))
         if self.options.dispatcher == "megatron":
             weights, chosen = self._dense(routes, hidden.shape[:-1])
         else:
             self.ticket = routes.ticket
             weights, chosen = routes.weights.to(torch.promote_types(hidden.dtype, torch.float32)), routes.experts
-        if self._metrics is not None and self._observed is not None:
-            self._metrics.note_routes(self, chosen, *self._observed)
+        if self._metrics is not None:
+            self._metrics.note_routes(self, chosen)
         return weights, chosen
+
+    @property
+    def _replays(self) -> bool:
+        """As in stock, sinkhorn and the quantile estimators neither record nor replay."""
+        return self.router_replay is not None and (self.is_hash_layer or not self._selection)
 
     def gate_logits(self, x: Tensor) -> Tensor:
         return super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
@@ -146,15 +149,13 @@ class PluginRouter(Router):
             logits = moe_utils.apply_random_logits(logits)
         if (spread := option(self.config, "moe_router_force_biased")) is not None:
             logits = moe_utils.apply_biased_logits(logits, spread, self.layer_number)
-        if self._metrics is not None and self._observed is not None:
-            self._metrics.note_logits(self, gated, logits, *self._observed)
+        if self._metrics is not None:
+            self._metrics.note_logits(self, gated, logits)
         return logits
 
     def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
         config, top_k = self.config, self.options.top_k
-        # As in stock, sinkhorn and the quantile estimators neither record nor replay.
-        replays = self.router_replay is not None and (self.is_hash_layer or not self._selection)
-        if replays and (experts := replayed_experts(self.router_replay, logits, top_k)) is not None:
+        if self._replays and (experts := replayed_experts(self.router_replay, logits, top_k)) is not None:
             return experts
         if self.is_hash_layer:  # As in stock, forced logits override the table.
             forced = config.moe_router_force_load_balancing or config.moe_router_force_biased is not None
@@ -205,9 +206,11 @@ def admitted_by_map(experts: Tensor, kept: Tensor, shape: torch.Size) -> Admitte
 
 
 def parameter_device(config: TransformerConfig) -> torch.device:
-    if config.use_cpu_initialization or not torch.cuda.is_available():
-        return torch.get_default_device()
-    return torch.device("cuda", torch.cuda.current_device())
+    """In a job that starts on the meta device, ours start in their final place: Megatron's FSDP moves no buffer."""
+    from_meta = config.init_model_with_meta_device
+    if torch.cuda.is_available() and (from_meta or not config.use_cpu_initialization):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if from_meta else torch.get_default_device()
 
 
 def _to_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, _: Any) -> None:

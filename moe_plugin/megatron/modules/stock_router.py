@@ -13,8 +13,9 @@ from moe_plugin.balancing.scopes import Documents
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
-from moe_plugin.megatron.adoption.translate import own_selection
+from moe_plugin.megatron.adoption.translate import is_sinkhorn, own_selection, selection_of
 from moe_plugin.megatron.compat.patches import intercept_routing, noting_requests, turn_off_stock_balancing
+from moe_plugin.megatron.compat.versions import mlp_chunks
 from moe_plugin.megatron.modules.capacity import MapCapacity
 from moe_plugin.megatron.modules.microbatch import MicrobatchReader
 from moe_plugin.megatron.modules.router import admitted_by_map, layer_name
@@ -45,7 +46,8 @@ class StockRouting:
         self.router = cast(Any, balancer.attached_to)
         self.config = self.router.config
         self._reader = MicrobatchReader(self.config, self.router.tp_group, self.router.cp_group, relay)
-        self._score = score_function(self.config.moe_router_score_function)
+        score = selection_of(self.config)["score"] if is_sinkhorn(self.config) else None
+        self._score = score_function(score or self.config.moe_router_score_function)
 
     def __call__(
         self, routing: Callable[..., Any], logits: Tensor, padding_mask: Tensor | None = None, **keywords: Any
@@ -109,6 +111,7 @@ class StockRouting:
         if not self.balancer.watch_only:
             return self._reader.documents(self.balancer.options, logits, packing)
         by_document = "instance" in self.balancer.options.loss_terms
+        packing = None if mlp_chunks(self.config) > 1 else packing  # Its bounds are not the chunk's.
         return self._reader.layout.documents(logits, packing) if by_document else None
 
 

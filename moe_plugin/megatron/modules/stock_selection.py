@@ -21,7 +21,9 @@ def select_by_sinkhorn(logits: Tensor, top_k: int, padding: Tensor | None) -> Te
     values = logits.detach().float()
     if padding is None:
         return sinkhorn(values).topk(top_k).indices
-    return values.index_put((~padding,), sinkhorn(values[~padding])).topk(top_k).indices
+    if len(valid := values[~padding]):  # Megatron divides by their number, and a rank may hold only padding.
+        values = values.index_put((~padding,), sinkhorn(valid))
+    return values.topk(top_k).indices
 
 
 def new_replay(is_mtp_layer: bool) -> RouterReplay:
@@ -41,8 +43,8 @@ def replayed_experts(replay: RouterReplay, logits: Tensor, top_k: int) -> Tensor
     return experts.long().contiguous()
 
 
-def is_recording(replay: RouterReplay | None) -> bool:
-    return replay is not None and replay.router_replay_action is RouterReplayAction.RECORD
+def is_recording(replay: RouterReplay) -> bool:
+    return replay.router_replay_action is RouterReplayAction.RECORD
 
 
 def add_stock_selection(router: nn.Module, config: TransformerConfig, groups: Any) -> None:

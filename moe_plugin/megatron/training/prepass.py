@@ -15,6 +15,7 @@ from megatron.core.utils import get_model_config
 
 from moe_plugin.balancing.step import Step
 from moe_plugin.groups import gathered_objects
+from moe_plugin.megatron.compat.recorders import unrecorded
 from moe_plugin.megatron.compat.versions import mlp_chunks
 
 
@@ -30,7 +31,7 @@ def with_prepass(forward_backward: Callable[..., Any]) -> Callable[..., Any]:
         calls = num_microbatches * mlp_chunks(get_model_config(model[0] if isinstance(model, list) else model))
         if not forward_only and calls > 1 and _any_stage_is_exact(step := Step(model)):
             data_iterator = _each(_Rewinding, data_iterator)
-            with step.prepass(), _leaving_no_trace():
+            with step.prepass(), _leaving_no_trace(), unrecorded():
                 schedule(data_iterator=data_iterator, forward_only=True)
             _each(_Rewinding.rewind, data_iterator)
         return schedule(data_iterator=data_iterator, forward_only=forward_only)
