@@ -7,9 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
-from megatron.core.transformer.moe import router_trace
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from megatron.training import activation_logging
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from integration.cases import case_name, run_cases
@@ -17,6 +15,9 @@ from integration.launch.jobs import largest_gap, ours, stock
 from integration.launch.test_flags import DEEPSEEK, EXPERTS, FP32, OURS, OWN
 from moe_plugin.megatron.checkpoint import conventions
 from tests.compare import assert_close
+
+router_trace = pytest.importorskip("megatron.core.transformer.moe.router_trace")
+activation_logging = pytest.importorskip("megatron.training.activation_logging")
 
 METRICS = ("logits-max", "decision-entropy", "health", "seq-aux-decomposition", "routing-balance", "expert-bias")
 CHUNKS = "--mlp-chunks-for-training 2 --moe-aux-loss-coeff 1"

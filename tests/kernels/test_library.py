@@ -43,7 +43,11 @@ def calls(backend):
 
 
 def test_every_operator_is_covered():
-    registered = {name for name, value in vars(library).items() if hasattr(value, "__wrapped__") and name != "_ops"}
+    registered = {
+        name
+        for name, value in vars(library).items()
+        if hasattr(value, "__wrapped__") and value is not library.operations
+    }
     assert registered - {"add_to_main_grad", "schedule_tiles"} == set(calls("torch"))  # Compiled layers test those.
 
 
