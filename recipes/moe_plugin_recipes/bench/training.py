@@ -73,7 +73,7 @@ class Training:
         """The next step's loss and gradient norms."""
         losses = self._backward(self.next_batch())
         # By rows first: a CPU's fp32 norm of millions of values keeps only three digits.
-        norms = {name: weight.main_grad.norm(dim=-1).norm() for name, weight in self.model.named_parameters()}
+        norms = {name: w.main_grad.norm(dim=-1).double().norm() for name, w in self.model.named_parameters()}
         trace = {"loss": torch.stack(losses).mean()}
         for family, part in _FAMILIES.items():
             trace[family] = torch.stack([norm for name, norm in norms.items() if part in name]).norm()
