@@ -23,8 +23,8 @@ LENDING = f"{SPREAD} moe.capacity.policy=rank moe.capacity.factor=1 moe.capacity
 
 
 @pytest.fixture
-def hosts():
-    with Hosts("200mbit") as hosts:
+def hosts(request):
+    with Hosts(getattr(request, "param", "200mbit")) as hosts:
         yield hosts
 
 
@@ -97,6 +97,7 @@ def test_training_refuses_rowwise_on_every_rank(hosts, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("hosts", ["200mbit", "100mbit"], indirect=True)
 def test_the_benchmark_under_torchrun(hosts):
     """`pytest -s` shows the times."""
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--node-rank"]
