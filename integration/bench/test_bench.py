@@ -22,6 +22,7 @@ def bench(capfd, *options, common=SMALL):
     return {row["label"]: row for row in json.loads(out)}, err
 
 
+@pytest.mark.slow
 def test_layers_in_bf16_with_main_grad(capfd):
     gpu = torch.cuda.is_available()
     peers = ["moe-plugin-grouped_mm", "megatron-allgather", "grouped_mm"]

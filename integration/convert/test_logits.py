@@ -248,7 +248,8 @@ def commands_for(cases, root, folder):
     return [[*command(root, *case), f"run_dir={folder / str(index)}"] for index, case in enumerate(cases)]
 
 
-@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [2, 4])
 def test_any_layout_loads_trains_and_exports_alike(world, root, alone, tmp_path):
     check_runs(LAYOUTS[world], train_and_probe(world, commands_for(LAYOUTS[world], root, tmp_path)), root, tmp_path)
 

@@ -90,11 +90,12 @@ def replayed(layout, steps):
     return curve(f"{EXACT} {FIFTY} {layout}", Routes(steps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "layout"),
     [
         (2, "parallel.expert=2 train.micro_batch=4"),
-        pytest.param(4, "parallel.expert=2 parallel.pipeline=2 train.micro_batch=2", marks=pytest.mark.slow),
+        (4, "parallel.expert=2 parallel.pipeline=2 train.micro_batch=2"),
     ],
 )
 def test_fifty_replayed_steps_are_the_same_at_another_layout(world, layout):

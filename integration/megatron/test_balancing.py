@@ -39,7 +39,10 @@ def all_scopes(name):
             Trial(options, False, loss_scale=scale, **settings).check_step(make_batch(microbatches, padded, prompts))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+QUICK = ("tensor and data", "context and data", "pipeline and data")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in LAYOUTS])
 def test_all_scopes_equal_the_oracle(name):
     run_ranks(LAYOUTS[name][0], all_scopes, name)
 

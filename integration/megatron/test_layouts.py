@@ -49,7 +49,10 @@ def every_dispatcher(name):
             trial.check_optimizer(expected)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+QUICK = ("expert and data", "interleaved", "tensor and expert-tensor", "context")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in LAYOUTS])
 def test_a_step_equals_the_oracle(name):
     run_ranks(LAYOUTS[name][0], every_dispatcher, name)
 

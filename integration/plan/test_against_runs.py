@@ -78,6 +78,7 @@ def test_the_forecast_in_further_layouts(name):
     check_forecast(name, run_ranks(1 if "devices=1" in FURTHER_CASES[name] else 2, measure_case, name), 0.1)
 
 
+@pytest.mark.slow
 def test_forecast_replay_and_report_agree_with_training(tmp_path, capsys):
     """One test, so that the ranks start once however pytest spreads tests over its workers."""
     folder = tmp_path / "run"

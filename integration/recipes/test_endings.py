@@ -136,6 +136,7 @@ def ended(tmp_path_factory):
     return lambda case: (root / case.__name__, results[case.__name__])
 
 
+@pytest.mark.slow
 def test_fp16_that_skips_every_step_stops_and_says_why(ended):
     folder, (status, error) = ended(endless_skips)
     assert status == 1 and "fp16" in error.splitlines()[-1] and "skipped" in error.splitlines()[-1]

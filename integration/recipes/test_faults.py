@@ -116,7 +116,7 @@ def lose_rank(how, rank):
         before_step(1, end if rank == 1 else lambda _: time.sleep(1000))
 
 
-@pytest.mark.parametrize(("how", "world"), [("killed", 2), ("raises", 2), slow("killed", 4), slow("raises", 4)])
+@pytest.mark.parametrize(("how", "world"), [("killed", 2), slow("raises", 2), slow("killed", 4), slow("raises", 4)])
 def test_when_one_rank_ends_all_stop_with_the_cause(how, world, tmp_path):
     job = Job(tmp_path, "train.micro_batch=2", functools.partial(lose_rank, how), world)
     assert job.wait() == [1, -signal.SIGKILL if how == "killed" else 1, *[1] * (world - 2)]

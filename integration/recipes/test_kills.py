@@ -59,7 +59,7 @@ def assert_nothing_left(job):
             assert os.getsid(process.pid) not in sessions, process
 
 
-@pytest.mark.parametrize("seed", [n if n in (1, 12) else pytest.param(n, marks=pytest.mark.slow) for n in range(20)])
+@pytest.mark.parametrize("seed", [n if n == 1 else pytest.param(n, marks=pytest.mark.slow) for n in range(20)])
 def test_a_killed_run_resumes_to_the_bit(seed, uninterrupted, tmp_path):
     """Even seeds kill at any function call. Odd ones kill at a file operation of a save or a pruning."""
     chance = random.Random(seed)
@@ -154,6 +154,7 @@ def with_its_own_ranks(folder, until):
                 process.kill()
 
 
+@pytest.mark.slow
 def test_the_command_starts_its_own_ranks_and_a_sigterm_to_it_saves(uninterrupted, tmp_path):
     with with_its_own_ranks(tmp_path, (tmp_path / "run/metrics.jsonl").exists) as (parent, child):
         parent.terminate()

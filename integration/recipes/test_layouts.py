@@ -53,7 +53,7 @@ def references(tmp_path_factory):
 
 
 # The others repeat what integration/megatron shows on raw gradients, or combine these.
-QUICK = {1: (3,), 2: (4, 5, 7), 4: (2,)}
+QUICK = {1: (3,), 2: (4, 7), 4: (2,)}
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])

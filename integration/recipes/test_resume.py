@@ -40,7 +40,7 @@ def train_in_small_buckets(*commands):
 @pytest.mark.parametrize(
     ("saved", "resumed"),
     [
-        ((2, "parallel.expert=2"), [(1, ""), (2, "parallel.pipeline=2")]),
+        pytest.param((2, "parallel.expert=2"), [(1, ""), (2, "parallel.pipeline=2")], marks=pytest.mark.slow),
         ((1, SHARDED), [(2, f"{OVERLAPPED} parallel.expert=2 moe.dispatcher=megatron moe.experts=megatron")]),
         (
             (4, f"{OVERLAPPED} parallel.expert=2 parallel.pipeline=2"),

@@ -31,6 +31,7 @@ def train_aloud(arguments):
     return stdout.getvalue()
 
 
+@pytest.mark.slow
 def test_it_learns_below_the_unigram_entropy_and_logs_everywhere(tmp_path):
     settings = ["train.steps=120", "train.global_batch=8", "train.micro_batch=8", f"run_dir={tmp_path}"]
     settings += ["model.layers=2", "model.sequence_length=64", "log.loggers=[{name: CSVLogger, args: {name: table}}]"]
@@ -61,6 +62,7 @@ def test_it_starts_its_own_ranks_and_runs_under_torchrun(tmp_path):
         assert_same_curve(metrics(tmp_path / name), metrics(tmp_path / "one"), name=name)
 
 
+@pytest.mark.slow
 def test_each_mechanism_brings_a_skewed_router_back(tmp_path):
     """Ten unbalanced steps skew the router. Three runs then branch from that checkpoint."""
     batch = "train.global_batch=32 train.micro_batch=32"
@@ -107,6 +109,7 @@ def live_objects(folder):
     return counts
 
 
+@pytest.mark.slow
 def test_a_run_holds_on_to_nothing_from_its_steps(tmp_path):
     (((early_tensors, early_objects), (late_tensors, late_objects)),) = run_ranks(1, live_objects, tmp_path)
     assert late_tensors == early_tensors > 0

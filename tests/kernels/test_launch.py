@@ -67,7 +67,7 @@ def test_tma_is_chosen_only_for_aligned_operands_on_hopper(monkeypatch):
 
 @pytest.mark.parametrize(
     "sizes",
-    [SPARSE, AWKWARD, (65,) * 9, (3, 64 * 130, 1), (0, 0, 1, 70) * 128],
+    [SPARSE, AWKWARD, (65,) * 9, (3, 64 * 130, 1), pytest.param((0, 0, 1, 70) * 128, marks=pytest.mark.slow)],
     ids=["idle", "awkward", "meets-the-bound", "one-long-group", "512-experts"],
 )
 def test_schedule_lists_every_tile_within_its_bound(sizes):

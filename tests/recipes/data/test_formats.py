@@ -206,7 +206,8 @@ def test_a_numpy_file_of_objects_is_not_unpickled(refused):
     assert "holds Python objects" in refused("a.npy")
 
 
-@pytest.mark.parametrize("name", ["a.parquet", pytest.param("a.arrow", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_memory_does_not_grow_with_a_table(name):
     def peak(megabytes):
         rows = [np.random.default_rng(row).bytes(1024).hex() for row in range(512 * megabytes)]
