@@ -39,7 +39,11 @@ JOBS = {
         "--moe-latent-size 8 --moe-use-norm-before-up-proj --moe-router-pre-softmax "
         "--moe-router-load-balancing-type quantile_balancing",
     ),
-    "sinkhorn": ("qwen2_moe", "--moe-router-load-balancing-type sinkhorn --moe-router-topk-scaling-factor 2"),
+    "sinkhorn": (
+        "qwen2_moe",
+        "--moe-router-load-balancing-type sinkhorn --moe-router-topk-scaling-factor 2 --moe-router-enable-expert-bias "
+        "--moe-router-score-function sigmoid --moe-router-bias-update-rate 0.1 --plugin step=watch",
+    ),
     "watched": (
         "qwen2_moe",
         "--moe-router-pre-softmax --add-qkv-bias --position-embedding-type yarn "

@@ -71,7 +71,11 @@ def replayed_requests_are_counted_before_megatrons_capacity():
 
 def sinkhorn_evaluates_as_stock_and_leaves_padding_out():
     start(expert=2)
-    stock, ours, x = stock_and_ours(megatron_config(moe_router_load_balancing_type="sinkhorn"))
+    unread = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    stock, ours, x = stock_and_ours(megatron_config(moe_router_load_balancing_type="sinkhorn", **unread))
+    stock.router.expert_bias.normal_()
+    ours.load_state_dict(stock.state_dict())
+    assert ours.state_dict()["router.expert_bias"].equal(stock.router.expert_bias)
     padding = (torch.arange(LENGTH) >= 9).expand(2, -1)
     assert_close(ours(x, padding_mask=padding)[0][:9], stock(x[:9])[0])
     assert (ours.router(x, torch.ones(LENGTH, 2, dtype=torch.bool))[1] == -1).all()

@@ -95,7 +95,7 @@ def hash_layers_keep_their_weights_beside_sinkhorn():
     ours.load_state_dict(stock.state_dict())
     x, ids = torch.randn(LENGTH, 3, HIDDEN), torch.randint(VOCABULARY, (3, LENGTH))
     assert_close(ours(x, input_ids=ids)[0], stock(x, input_ids=ids)[0])
-    assert list(adopt(config).held_back) == ["router"]
+    assert type(ours.router).__name__ == "PluginRouter" and adopt(config).held_back == {}
 
 
 def only_the_pooled_estimator_takes_padding(router):

@@ -50,6 +50,11 @@ class Router(nn.Module):
             self.register_buffer("tid2eid", round_robin(options, self.weight.device))
         self.recording: Recording | Replay | None = None
         self.handle = Handle(self)
+        self.follow_options()
+
+    def follow_options(self) -> None:
+        """Take the score, the groups and the routed scale from `options`."""
+        options = self.options
         self._score = score_function(options.score)
         groups = options.num_groups, options.group_top_k, options.group_score_k or options.top_k // options.group_top_k
         self._rule = Rule(options.top_k, options.score, options.normalize, options.scales.routed, *groups)

@@ -181,9 +181,9 @@ def test_offloading_keeps_transformer_engines_experts_unless_ours_are_named(job,
     assert "Megatron's offload_modules=expert_fc1 has no effect on our experts." in log.messages
 
 
-def test_a_sinkhorn_job_with_stocks_unread_bias_runs_as_stock(job):
+def test_a_sinkhorn_job_with_stocks_unread_bias_gets_no_bias_and_is_told(job, log):  # noqa: F811
     adoption = adopt(job(**BIAS, moe_router_load_balancing_type="sinkhorn"))
-    assert adoption.options is None and "under sinkhorn" in adoption.held_back["balancing"][0]
+    assert adoption.ours == ALL and not adoption.options.bias.in_use and "no longer moved" in log.text
 
 
 def test_a_capacity_says_how_much_looser_chunks_make_it(job, log):  # noqa: F811

@@ -58,11 +58,7 @@ def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
 
 
 def against_our_router(config: TransformerConfig) -> list[str]:
-    obstacles = settings_on(config, NEED_STOCK_PARTS)
-    # Stock's hash layers follow the score and scale that sinkhorn ignores, and our options have one of each.
-    if translate.is_sinkhorn(config):
-        obstacles += [f"sinkhorn with {setting}" for setting in settings_on(config, ("moe_num_hash_layers",))]
-    return obstacles
+    return settings_on(config, NEED_STOCK_PARTS)
 
 
 def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]:
@@ -88,8 +84,6 @@ def against_balancing(options: MoEConfig, config: TransformerConfig) -> list[str
         obstacles.append(
             "cuda_graph_impl over the router, whose replays would take exact_global's prepass for training"
         )
-    if options.bias.in_use and config.moe_router_enable_expert_bias and translate.is_sinkhorn(config):
-        obstacles.append("moe_router_enable_expert_bias under sinkhorn, which moves a bias that nothing reads")
     has_loss = options.balance.losses or ever_positive(options.z_loss_coeff)
     if has_loss and HIDES_MTP:
         obstacles += settings_on(config, ("mtp_use_repeated_layer",))

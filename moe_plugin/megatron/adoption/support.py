@@ -119,6 +119,8 @@ def resolve(
             "merge scales the shared expert, which Megatron's dispatcher adds unscaled under "
             "moe_shared_expert_overlap; turn that off, or use one of our dispatchers."
         )
+    if translate.is_sinkhorn(config) and config.moe_router_enable_expert_bias:
+        log_once("Sinkhorn never reads the bias of moe_router_enable_expert_bias, so it is saved and no longer moved.")
     if router == "ours":
         _note_lapsed("router", settings_on(config, _TUNING_ROUTER))
     if dispatcher != "megatron":

@@ -97,6 +97,11 @@ def selection_of(config: TransformerConfig) -> dict[str, Any]:
     if is_sinkhorn(config):
         score = "sigmoid" if config.moe_router_topk == 1 else "softmax"
         return {"score": score, "normalize": False, "num_groups": 1, "group_top_k": 1}
+    return selection_by_flags(config)
+
+
+def selection_by_flags(config: TransformerConfig) -> dict[str, Any]:
+    """Hash layers follow these even beside sinkhorn."""
     function, before = config.moe_router_score_function, config.moe_router_pre_softmax
     if function in ("sigmoid", "sqrtsoftplus"):
         score, normalize = function, config.moe_router_topk > 1
@@ -153,7 +158,7 @@ def own_selection(config: TransformerConfig) -> str | None:
 
 
 def is_sinkhorn(config: Any) -> bool:
-    """Stock's sinkhorn has its own weights, and ignores the job's score function, groups and scaling factor."""
+    """Stock's sinkhorn has its own weights, and ignores the job's score function, groups, scaling factor and bias."""
     return _balancing_type(config) == "sinkhorn"
 
 
@@ -165,7 +170,7 @@ def _balancing_type(config: TransformerConfig) -> Any:
 def bias_of(config: TransformerConfig) -> Bias:
     if has_our_quantile_rule(config):
         return Bias(controller="quantile")
-    if not config.moe_router_enable_expert_bias:
+    if not config.moe_router_enable_expert_bias or is_sinkhorn(config):
         return Bias()
     return Bias(rate=config.moe_router_bias_update_rate, frozen=config.moe_router_bias_update_rate == 0)
 

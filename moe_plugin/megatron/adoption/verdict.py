@@ -134,7 +134,7 @@ def _mapped(ours: MoEConfig, config: TransformerConfig) -> list[tuple[str, str]]
     rows.append((flags("moe_num_hash_layers"), "hash layers, which get no balance loss and no bias"))
     if translate.has_our_quantile_rule(config):
         rows.append((flags("moe_router_quantile_balancing_estimation_scope"), fields("bias.controller")))
-    if config.moe_router_enable_expert_bias:
+    if config.moe_router_enable_expert_bias and ours.bias.in_use:
         rows.append((flags("moe_router_bias_update_rate"), fields("bias.rate")))
     for (kind, coeff), loss in zip(translate.stock_losses(config).items(), ours.balance.losses, strict=True):
         ours_is = f"balance.scope={loss.scope} balance.coeff={loss.coeff:g}{_why(config, kind)}"

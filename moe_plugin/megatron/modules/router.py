@@ -11,9 +11,10 @@ from torch import Tensor
 
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
+from moe_plugin.config.merge import Scales
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
-from moe_plugin.megatron.adoption.translate import own_selection
+from moe_plugin.megatron.adoption.translate import own_selection, selection_by_flags
 from moe_plugin.megatron.compat.recorders import TensorMetrics, join_routing_trace
 from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.megatron.modules.capacity import MapCapacity
@@ -102,6 +103,11 @@ class PluginRouter(Router):
             self.is_hash_layer = True
             self.balancer.configure(hash_vocab_size=self.config.hash_moe_vocab_size)
             self.register_buffer("tid2eid", round_robin(self.options, self.weight.device))
+            if self._selection == "sinkhorn":  # Its fixed score and scale are not those of the job's hash layers.
+                flags, scale = selection_by_flags(self.config), self.config.moe_router_topk_scaling_factor or 1.0
+                merge = Scales(scale * self.options.scales.routed, self.options.scales.shared)
+                self.balancer.configure(score=flags["score"], normalize=flags["normalize"], merge=merge)
+                self.follow_options()
 
     def forward(  # type: ignore[override]
         self,
@@ -160,8 +166,8 @@ class PluginRouter(Router):
         if self.is_hash_layer:  # As in stock, forced logits override the table.
             forced = config.moe_router_force_load_balancing or config.moe_router_force_biased is not None
             return None if forced else super().given_experts(logits, padding, input_ids)
-        if self._selection == "sinkhorn":
-            return select_by_sinkhorn(logits, top_k, padding) if self.training else None
+        if self._selection == "sinkhorn":  # In evaluation too, a bias that the checkpoint holds has no say.
+            return select_by_sinkhorn(logits, top_k, padding) if self.training else logits.topk(top_k).indices
         if self._selection and padding is not None:
             raise ConfigError(
                 "Megatron's quantile estimator would count padding. Ours does not: set "

@@ -13,6 +13,7 @@ from moe_plugin import ConfigError, MoEConfig
 from moe_plugin.megatron.adoption.translate import (
     activation_of,
     additions_of,
+    is_sinkhorn,
     megatron_activation,
     own_selection,
     routed_scale_of,
@@ -93,7 +94,8 @@ class JobWeights:
         self.folder, self._stored = stored.folder, stored
         betas = [name for name in stored.shapes if name.endswith(".router.qb_beta") and _biases_logits(args)]
         self._betas = {name.removesuffix("qb_beta") + "expert_bias": name for name in betas}
-        self.shapes = {name: shape for name, shape in stored.shapes.items() if name not in betas}
+        unread = [name for name in stored.shapes if name.endswith(".router.expert_bias") and is_sinkhorn(args)]
+        self.shapes = {name: shape for name, shape in stored.shapes.items() if name not in betas + unread}
         self.shapes |= {name: stored.shapes[beta] for name, beta in self._betas.items()}
 
     def read(self, name: str) -> Tensor:
