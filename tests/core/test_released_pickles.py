@@ -1,9 +1,11 @@
 """Release 0.1 kept its classes in other modules, which a pickle names."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from moe_plugin import Balance, Bias, Capacity, MoE, MoEConfig, Scales, Step
 from tests.compare import assert_close
@@ -32,3 +34,31 @@ def test_a_model_that_was_pickled_whole_goes_on_training():
     model(x).sum().backward()
     assert step.end()["0"].requested.sum() == 2 * len(x) and not balancer.bias.equal(before)
     assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def halve_input(module, inputs):
+    return inputs[0] / 2, *inputs[1:]
+
+
+class Customised(MoE):
+    """It adds a module, wraps one, hooks the router and holds its own `Step`."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.norm, self.shared = nn.LayerNorm(config.hidden_size), nn.Sequential(self.shared, nn.Softplus())
+        self.router.register_forward_pre_hook(halve_input)
+        self.step = Step(self)
+
+    def one_step(self, x):
+        self.step.begin()
+        (y := self(self.norm(x))).square().sum().backward()
+        self.step.end()
+        return [y.detach(), self.router.balancer.bias.clone(), *(parameter.grad for parameter in self.parameters())]
+
+
+def test_a_customised_layer_takes_the_step_that_the_release_took():
+    """Release 0.1 saved a `Customised` after a step, with an input and the results of the next step."""
+    saved = torch.load(Path(__file__).with_name("released_subclass.pt"), weights_only=False)
+    for layer in (copy.deepcopy(saved["layer"]), saved["layer"]):
+        for actual, expected in zip(layer.one_step(saved["x"]), saved["results"], strict=True):
+            assert_close(actual, expected)
