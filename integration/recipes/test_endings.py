@@ -20,6 +20,7 @@ from moe_plugin_recipes.data import open_corpus
 from moe_plugin_recipes.training.record import RunRecord
 
 TINY = "model.layers=1 model.sequence_length=8 train.global_batch=2 moe.num_experts=4"
+UNVALIDATED = "train.validation_batches=0 train.checkpoint_every=1 train.keep_checkpoints=1"
 
 
 def attempt(folder, overrides=""):
@@ -62,6 +63,16 @@ def nan_validation(folder):
 def nan_after_a_save(folder):
     with ruin_weights_in_step(2):
         return attempt(folder, "train.checkpoint_every=1 train.keep_checkpoints=1")
+
+
+def ruined_in_the_last_step(folder):
+    with ruin_weights_in_step(3):
+        attempt(folder, f"{UNVALIDATED} train.steps=3")
+
+
+def extended_without_validation(folder):
+    for steps in (2, 3):
+        attempt(folder, f"{UNVALIDATED} train.steps={steps}")
 
 
 def replace(folder):
@@ -121,6 +132,7 @@ def begun_on_a_card(folder):
 CASES = (
     *(endless_skips, nan_validation, nan_after_a_save, replaced_in_a_step, replaced_in_a_save, vanished),
     *(closed_stdout, no_stdout, without_the_comment, begun_on_a_card),
+    *(ruined_in_the_last_step, extended_without_validation),
 )
 
 
@@ -153,6 +165,11 @@ def test_a_checkpoint_pushes_out_no_other_until_it_has_given_a_finite_loss(ended
     folder, (status, error) = ended(nan_after_a_save)
     assert status == 1 and f"train.resume_from={folder}/checkpoints/step-00000001" in error
     assert checkpoints(folder) == ["step-00000001", "step-00000002"]
+
+
+@pytest.mark.parametrize("case", [ruined_in_the_last_step, extended_without_validation])
+def test_a_last_checkpoint_without_validation_pushes_out_no_other_until_the_run_goes_on(ended, case):
+    assert checkpoints(ended(case)[0]) == ["step-00000002", "step-00000003"]
 
 
 @pytest.mark.parametrize("case", [replaced_in_a_step, replaced_in_a_save])

@@ -12,6 +12,8 @@ from moe_plugin_recipes.training.folder import RunFolder
 from moe_plugin_recipes.training.pretrained import load_pretrained
 from moe_plugin_recipes.training.resume import STATE_KEY, Start
 
+_UNPROVEN = "moe_plugin_unproven"  # in a checkpoint: its weights had not yet given a finite loss
+
 
 class RunRecord(Callback):
     """`last` holds the newest step's metrics. The Trainer must call `monitor`, if there is one, before this."""
@@ -44,6 +46,11 @@ class RunRecord(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.folder.require_claim()
         checkpoint[STATE_KEY] = self.identity
+        checkpoint[_UNPROVEN] = "val_loss" not in self.last
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._awaits_pruning = checkpoint.get(_UNPROVEN, False)  # The job that saved it may have ended there.
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -112,7 +119,7 @@ class RunRecord(Callback):
                 self.folder.mark_saved()
             # Finite weights may still be ruined, so older checkpoints stay until these have given a finite loss.
             self._awaits_pruning = True
-            if "val_loss" in self.last or trainer.should_stop or _strategy(trainer).termination.agreed:
+            if "val_loss" in self.last:
                 self._prune(trainer)
 
     def _prune(self, trainer: Trainer) -> None:
