@@ -15,6 +15,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
 
+from moe_plugin.errors import ConfigError
+
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     """Hides work from PyTorch's own dispatch modes.
@@ -24,6 +26,14 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     watched = any(type(mode).__module__.startswith("torch.") for mode in modes)
     return _python_dispatch._disable_current_modes() if watched else contextlib.nullcontext()
+
+
+def require_on_device(holds: Tensor, message: str) -> None:
+    """On a GPU or in a graph the check is an assertion on the device, which has no public name and no host wait."""
+    if not holds.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ConfigError(message)
 
 
 def group_named(name: str) -> dist.ProcessGroup:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_plugin import registry
+from moe_plugin.compat import require_on_device
 from moe_plugin.errors import ConfigError
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.torch_ops import scores as built_in
@@ -39,6 +40,9 @@ class Scores:
         if affinities.shape != logits.shape:
             shapes = f"{tuple(affinities.shape)} for logits of shape {tuple(logits.shape)}"
             raise ConfigError(f"The score function gave shape {shapes}; it must give one affinity for each logit.")
+        # Tokens whose logits are not finite have an error of their own, which names the layer.
+        negative = (affinities < 0).any(1) & logits.isfinite().all(1)
+        require_on_device(~negative.any(), "The score function gave a negative affinity; make it give 0 or more.")
         return Scores(logits, affinities=affinities.to(logits.dtype))
 
     def for_selection(self) -> Tensor:

@@ -91,6 +91,7 @@ def test_a_loss_that_is_not_linear_sees_the_whole_steps_mean_scores(score, wrap)
     ("group", "options", "part", "message"),
     [
         ("score_functions", {"score": "bad"}, lambda logits: logits.sum(1), "one affinity for each logit"),
+        ("score_functions", {"score": "bad"}, torch.tanh, "negative affinity"),
         ("balance_losses", {"balance": {"coeff": 1, "loss": "bad"}}, lambda load, _: load.sum(-1), "differentiable"),
     ],
 )
@@ -98,6 +99,22 @@ def test_a_part_that_breaks_its_contract_is_named(group, options, part, message)
     getattr(registry, group).register("bad")(part)
     with pytest.raises(ConfigError, match=message):
         Window().drive(Step(layer := make_layer(**options)), layer)
+
+
+def test_a_compiled_layer_finds_a_negative_affinity_without_reading_it_back():
+    registry.score_functions.register("bad")(torch.tanh)
+    with pytest.raises(RuntimeError, match="negative affinity"):
+        compiled(make_layer(score="bad"))(randn(5, 12))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_input_that_is_not_finite_is_not_blamed_on_the_score_function(value):
+    registry.score_functions.register("fragile")(lambda logits: logits.sigmoid().where(logits.isfinite(), logits))
+    step, x = Step(layer := make_layer(score="fragile")), randn(5, 12)
+    x[1, 0] = value
+    step.begin()
+    layer(x).sum().backward()
+    assert step.end()[""].non_finite == 1
 
 
 def test_registering_a_name_again_replaces_the_part():
