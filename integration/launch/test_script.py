@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from integration.cases import run_cases
 from integration.launch.jobs import MODEL, fresh_trainer, largest_gap, stock
@@ -71,6 +72,20 @@ def a_spec_runs_the_prepass(folder):
     assert largest_gap(exact, stock(f"{job} --micro-batch-size 8")) < 1e-5
 
 
+def dropout_resumes_exactly_with_an_older_trainers_loaders(folder):
+    """Those have no generator of their own."""
+
+    class OlderLoader(DataLoader):
+        def __init__(self, *args, generator=None, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    job = "--hidden-dropout 0.1 --attention-dropout 0.1 --save-interval 1"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.utils.data.DataLoader", OlderLoader)
+        straight = curve(launched(f"{job} --save {folder}"))
+        assert curve(launched(f"{job} --load {folder} --ckpt-step 2")) == straight[4:] != []
+
+
 def a_script_that_never_trains_is_refused(folder):
     (folder / "idle.py").write_text("")
     with pytest.raises(ConfigError, match="ran without the plugin"):
@@ -83,6 +98,7 @@ CASES = [
     a_script_that_never_trains_is_refused,
     a_spec_is_refused_with_the_way_out,
     a_spec_runs_the_prepass,
+    dropout_resumes_exactly_with_an_older_trainers_loaders,
 ]
 
 

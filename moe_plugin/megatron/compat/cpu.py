@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from moe_plugin.megatron.compat.engine import ignore_engine
 from moe_plugin.megatron.compat.versions import has_trainer
@@ -191,6 +192,18 @@ def _adapt_trainer() -> None:
     trainer["warmup_training_kernels" if has_trainer() else "set_jit_fusion_options"] = lambda *_, **__: None
     if kernels := sys.modules.get("megatron.legacy.fused_kernels"):
         vars(kernels)["load"] = lambda *_: None
+
+    # Without a generator, as in 0.16 to 0.19, a loader draws a seed from the CPU's after a checkpoint has restored it.
+    # Here dropout uses that one too, and a resumed job would get other masks.
+    build_loader = trainer["build_pretraining_data_loader"]
+
+    def build_seeded_loader(*args: Any, **kwargs: Any) -> Any:
+        loader = build_loader(*args, **kwargs)
+        if isinstance(loader, DataLoader) and loader.generator is None:
+            loader.generator = torch.Generator().manual_seed(torch.initial_seed())
+        return loader
+
+    trainer["build_pretraining_data_loader"] = build_seeded_loader
 
     # Its distributed optimizer cannot resume PyTorch's Adam, the only one on a CPU. It asks for a step count before
     # there is one, and then has all parameters count in one tensor.
