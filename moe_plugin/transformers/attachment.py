@@ -53,6 +53,8 @@ def attach(model: _Model, **options: Any) -> _Model:
     parts: list[Any] = []
     for block, rule in zip(blocks, rules, strict=True):
         config, obstacle = _options_for(block, rule, options)
+        if rule.by_token_id:
+            config = dataclasses.replace(config, hash_vocab_size=owners[0].config.get_text_config().vocab_size)
         # transformers' loss pools all layers, and its shares of the routes add up to top_k. Ours is a sum over layers.
         balancer = RouterBalancer(block, rule, config, own_loss.coeff * rule.top_k / len(blocks), _depth(model, block))
         if changes := _balance_changes(options.get("balance"), config.balance):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_plugin.balancing.balancer import Phase
+from moe_plugin.balancing.balancer import Phase, applicable
 from moe_plugin.balancing.calls import Admitted, Call, Checkpoints
 from moe_plugin.balancing.host import Host
 from moe_plugin.compat import without_dispatch_modes
-from moe_plugin.config import Balance, Bias, MoEConfig
+from moe_plugin.config import Balance, MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.notices import warn_once
 from moe_plugin.routing.attach import AttachedBalancer, balanced, call_context
@@ -108,9 +108,7 @@ class RouterBalancer(AttachedBalancer):
         return dataclasses.replace(balance, coeff=self.own_coeff)
 
     def configure(self, **changes: Any) -> None:
-        if self.rule.by_token_id:
-            changes |= {"balance": Balance(), "bias": Bias(), "z_loss_coeff": 0.0}
-        options = dataclasses.replace(self.options, **changes)
+        options = applicable(dataclasses.replace(self.options, **changes))
         if options.bias.moves and self.stored_bias is None:
             raise ConfigError(
                 f"needs a selection bias, and a {type(self.attached_to).__name__} has none that its checkpoints would "

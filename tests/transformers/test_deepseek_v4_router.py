@@ -46,3 +46,11 @@ def test_the_quantile_kernel_balances_their_router():
     step.end()
     scores = seen[0].double().exp().log1p().sqrt()
     assert_close(router.e_score_correction_bias, next_bias(scores.tolist(), bias, router.top_k))
+
+
+def test_their_hash_layers_are_ours_to_balancing_and_to_the_monitor():
+    model = attach(tiny_model("deepseek_v4"), balance={"coeff": 0.1}, bias={"rate": 0.1}, z_loss_coeff=0.1)
+    hashed, learned = Step(model).balancers.values()
+    assert hashed.options.hash_vocab_size == len(hashed.attached_to.tid2eid) and not learned.options.hash_vocab_size
+    assert (list(hashed.coefficients), hashed.options.bias.in_use) == (["z"], False)
+    assert (len(learned.coefficients), learned.options.bias.in_use) == (2, True)
