@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 from integration.ranks import run_ranks
@@ -21,6 +22,16 @@ def run_cases(world, cases, **options):
                 faults += [None] * len(remaining)
             except AssertionError as error:
                 faults += [None] * min(Path(passed.name).stat().st_size, len(remaining) - 1) + [str(error)]
+    return faults
+
+
+def faults_fixture(world, cases):
+    """A module's fixture that runs all `cases`, and maps each to its error or to None."""
+
+    @pytest.fixture(scope="module")
+    def faults():
+        return dict(zip(cases, run_cases(world, cases), strict=True))
+
     return faults
 
 

@@ -10,7 +10,7 @@ from megatron.core.full_cuda_graph import FullCudaGraphWrapper, StaticBufferLoad
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
-from integration.cases import case_name, run_cases
+from integration.cases import case_name, faults_fixture
 from integration.megatron.captures import graph_route, taped_graphs
 from integration.megatron.models import HIDDEN, LENGTH, TOP_K, gpt, megatron_config, seed, start
 from integration.megatron.parity import STOCK_SIGMOID, Trial, balanced, capacity, plugin_config
@@ -170,10 +170,7 @@ CASES = [
 if versions.has_trainer():
     CASES.append((a_step_that_overflows_and_runs_again_counts_once,))
 
-
-@pytest.fixture(scope="module")
-def faults():
-    return dict(zip(CASES, run_cases(1, CASES), strict=True))
+faults = faults_fixture(1, CASES)
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_name)

@@ -7,7 +7,7 @@ import torch
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.router import TopKRouter
 
-from integration.cases import case_name, run_cases
+from integration.cases import case_name, faults_fixture
 from integration.megatron import further_settings
 from integration.megatron.models import EXPERTS, HIDDEN, LENGTH, TOP_K, megatron_config, moe_layer, seed, start
 from integration.megatron.parity import RECOMPUTE, STOCK_SIGMOID, Trial, balanced, capacity, plugin_config
@@ -121,10 +121,7 @@ CASES = [
     *further_settings.CASES,
 ]
 
-
-@pytest.fixture(scope="module")
-def faults():
-    return dict(zip(CASES, run_cases(2, CASES), strict=True))
+faults = faults_fixture(2, CASES)
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_name)
