@@ -82,6 +82,19 @@ def sinkhorn_evaluates_as_stock_and_leaves_padding_out():
     assert_close(ours.eval()(x)[0], stock.eval()(x)[0])
 
 
+def sinkhorn_refuses_what_it_would_not_read():
+    start(expert=2)
+    unread = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    config = megatron_config(moe_router_load_balancing_type="sinkhorn", **unread)
+    with pytest.raises(ConfigError, match=r"num_groups=4 .*sinkhorn"):
+        stock_and_ours(config, num_groups=4)
+    for router in ("ours", "megatron"):
+        _, layer, x = stock_and_ours(config, router)
+        Step(layer).configure(bias={"rate": 0.1})  # As a callback does.
+        with pytest.raises(ConfigError, match="beside Megatron's sinkhorn"):
+            layer(x)
+
+
 def a_loss_beside_sinkhorn_is_the_same_on_either_router():
     start(expert=2)
     config, gradients = megatron_config(moe_router_load_balancing_type="sinkhorn", moe_router_topk=1), []
@@ -161,6 +174,14 @@ def registered_experts_are_initialised_in_a_job_on_the_meta_device():
     assert weights[1].equal(weights[0])
 
 
+def latent_projections_are_initialised_in_a_job_on_the_meta_device():
+    start(expert=2)
+    config = megatron_config(moe_latent_size=8, init_model_with_meta_device=True, init_method=torch.nn.init.ones_)
+    with torch.device("meta"):
+        layer = moe_layer(config, config_from_megatron(config, latent_norm=True), move=False)
+    assert (layer.fc1_latent_proj.weight == 1).all() and (layer.fc2_norm.weight == 1).all()
+
+
 def padding_for_generation_changes_nothing(router):
     start(expert=2)
     config = megatron_config()
@@ -192,6 +213,8 @@ CASES = [
     *((megatrons_replay_drives_our_router, dispatcher) for dispatcher in ("auto", "megatron")),
     (replayed_requests_are_counted_before_megatrons_capacity,),
     (sinkhorn_evaluates_as_stock_and_leaves_padding_out,),
+    (latent_projections_are_initialised_in_a_job_on_the_meta_device,),
+    (sinkhorn_refuses_what_it_would_not_read,),
     (a_loss_beside_sinkhorn_is_the_same_on_either_router,),
     (the_prepass_queues_no_routes_for_recomputes,),
     *[(the_monitor_takes_a_chunk_of_a_pack_for_one_sequence,)] * MOE_SEES_PACKING,

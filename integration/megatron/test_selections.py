@@ -9,7 +9,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
-from integration.cases import case_name, run_cases
+from integration.cases import case_name, faults_fixture
 from integration.megatron.models import (
     EXPERTS,
     HIDDEN,
@@ -23,7 +23,7 @@ from integration.megatron.models import (
     start,
 )
 from integration.megatron.training import distributed
-from moe_plugin import ConfigError, Step
+from moe_plugin import ConfigError, Scales, Step
 from moe_plugin.diagnostics import read_routing
 from moe_plugin.megatron import config_from_megatron
 from moe_plugin.megatron.adoption.choice import adopt
@@ -35,6 +35,8 @@ pytestmark = pytest.mark.skipif(not hasattr(TransformerConfig, "moe_num_hash_lay
 QUANTILE = {"moe_router_load_balancing_type": "quantile_balancing", "moe_router_score_function": "sigmoid"}
 POOLED = QUANTILE | {"moe_router_quantile_balancing_estimation_scope": "global_batch"}
 CAPACITY, FORCED = {"moe_expert_capacity_factor": 0.75}, {"moe_router_force_biased": 0.5}
+HASH_AND_SINKHORN = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY}
+HASH_AND_SINKHORN |= {"moe_router_load_balancing_type": "sinkhorn"}
 SELECTIONS = {
     "hash": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY, "moe_aux_loss_coeff": 1.0}
     | {"moe_router_score_function": "sqrtsoftplus", "moe_router_enable_expert_bias": True},
@@ -87,15 +89,27 @@ def follows_stock(name, router):
     stock.load_state_dict(ours.state_dict())
 
 
-def hash_layers_keep_their_weights_beside_sinkhorn():
+def hash_layers_keep_their_weights_beside_sinkhorn(top_k):
     start(expert=2)
-    hashed = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": VOCABULARY, "moe_router_topk_scaling_factor": 2.0}
-    config = megatron_config(**hashed, moe_router_load_balancing_type="sinkhorn")
+    config = megatron_config(**HASH_AND_SINKHORN, moe_router_topk=top_k, moe_router_topk_scaling_factor=2.0)
     stock, ours = moe_layer(config), moe_layer(config, config_from_megatron(config))
+    assert_same_output(ours, stock)
+    assert type(ours.router).__name__ == ("PluginRouter" if top_k > 1 else "TopKRouter")
+    assert list(adopt(config).held_back) == ["router"] * (top_k == 1)
+
+
+def a_chosen_score_and_merge_reach_hash_layers_beside_sinkhorn():
+    start(expert=2)
+    config = megatron_config(**HASH_AND_SINKHORN, moe_router_topk_scaling_factor=2.0)
+    ours = moe_layer(config, config_from_megatron(config, score="sigmoid", normalize=True, merge=Scales(3.0)))
+    chosen = {"moe_router_score_function": "sigmoid", "moe_router_topk_scaling_factor": 3.0}
+    assert_same_output(ours, moe_layer(megatron_config(**HASH_AND_SINKHORN, **chosen)))
+
+
+def assert_same_output(ours, stock):
     ours.load_state_dict(stock.state_dict())
     x, ids = torch.randn(LENGTH, 3, HIDDEN), torch.randint(VOCABULARY, (3, LENGTH))
     assert_close(ours(x, input_ids=ids)[0], stock(x, input_ids=ids)[0])
-    assert type(ours.router).__name__ == "PluginRouter" and adopt(config).held_back == {}
 
 
 def only_the_pooled_estimator_takes_padding(router):
@@ -130,13 +144,11 @@ def the_monitor_knows_a_hash_layer(router):
 ROUTERS = ("ours", "megatron")
 CASES = [(follows_stock, name, router) for name in SELECTIONS for router in ROUTERS]
 CASES += [(only_the_pooled_estimator_takes_padding, router) for router in ROUTERS]
-CASES += [(hash_layers_keep_their_weights_beside_sinkhorn,)]
+CASES += [(hash_layers_keep_their_weights_beside_sinkhorn, top_k) for top_k in (1, 2)]
+CASES += [(a_chosen_score_and_merge_reach_hash_layers_beside_sinkhorn,)]
 CASES += [(the_monitor_knows_a_hash_layer, router) for router in (*ROUTERS, None)]
 
-
-@pytest.fixture(scope="module")
-def faults():
-    return dict(zip(CASES, run_cases(2, CASES), strict=True))
+faults = faults_fixture(2, CASES)
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_name)

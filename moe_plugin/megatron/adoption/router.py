@@ -27,11 +27,12 @@ def choose_router(
     """`auto` takes ours, unless the job has a reason to keep Megatron's and `options` allow that."""
     if obstacles := against_balancing(options, config):
         raise ConfigError(f"Our balancing cannot honour Megatron's {obstacles[0]}; turn that off.")
-    if options.bias.in_use and (kind := translate.own_selection(config)):
-        raise ConfigError(
-            f"The selection bias would be a second way to balance the selection, beside Megatron's {kind}; drop the "
-            "bias, or set moe_router_load_balancing_type=none."
-        )
+    refuse_unread_bias(options, config)
+    options.require(
+        "num_groups",
+        options.num_groups == options.group_top_k or not translate.is_sinkhorn(config),
+        "would limit nothing under Megatron's sinkhorn; drop it, or set moe_router_load_balancing_type=none.",
+    )
     against_ours, needs_ours = against_our_router(config), needs_our_router(options, config)
     if wanted == "ours" and against_ours:
         raise ConfigError(f"Our router cannot honour Megatron's {against_ours[0]}; turn that off, or keep Megatron's.")
@@ -47,6 +48,15 @@ def choose_router(
     return "megatron" if against_ours or (reasons_to_keep(config, keep_fusion) and not needs_ours) else "ours"
 
 
+def refuse_unread_bias(options: MoEConfig, config: TransformerConfig) -> None:
+    """Routers repeat this in each forward, since a callback can turn the bias on after they were built."""
+    if options.bias.in_use and (kind := translate.own_selection(config)):
+        raise ConfigError(
+            f"The selection bias would be a second way to balance the selection, beside Megatron's {kind}; drop the "
+            "bias, or set moe_router_load_balancing_type=none."
+        )
+
+
 def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
     """What the job has tuned in Megatron's router, though ours could run."""
     reasons = {
@@ -58,7 +68,12 @@ def reasons_to_keep(config: TransformerConfig, keep_fusion: bool) -> list[str]:
 
 
 def against_our_router(config: TransformerConfig) -> list[str]:
-    return settings_on(config, NEED_STOCK_PARTS)
+    obstacles = settings_on(config, NEED_STOCK_PARTS)
+    # Stock lets only sinkhorn jobs normalise a single weight, which our options refuse. Their hash layers then do so.
+    single = translate.is_sinkhorn(config) and config.moe_router_topk == 1
+    if single and option(config, "moe_num_hash_layers") and translate.selection_by_flags(config)["normalize"]:
+        obstacles.append("moe_num_hash_layers with a softmax over one expert")
+    return obstacles
 
 
 def needs_our_router(options: MoEConfig, config: TransformerConfig) -> list[str]:

@@ -101,7 +101,6 @@ def selection_of(config: TransformerConfig) -> dict[str, Any]:
 
 
 def selection_by_flags(config: TransformerConfig) -> dict[str, Any]:
-    """Hash layers follow these even beside sinkhorn."""
     function, before = config.moe_router_score_function, config.moe_router_pre_softmax
     if function in ("sigmoid", "sqrtsoftplus"):
         score, normalize = function, config.moe_router_topk > 1
@@ -111,6 +110,17 @@ def selection_by_flags(config: TransformerConfig) -> dict[str, Any]:
         raise ConfigError("is unknown; use softmax, sigmoid or sqrtsoftplus.", "moe_router_score_function", function)
     groups = (config.moe_router_num_groups, config.moe_router_group_topk) if config.moe_router_group_topk else (1, 1)
     return {"score": score, "normalize": normalize, "num_groups": groups[0], "group_top_k": groups[1]}
+
+
+def hash_layer_beside_sinkhorn(options: MoEConfig, config: TransformerConfig) -> dict[str, Any]:
+    """Where `options` hold sinkhorn's own score or scale, a hash layer takes that of the job's flags instead."""
+    changes: dict[str, Any] = {}
+    sinkhorn, flags = selection_of(config), selection_by_flags(config)
+    if (options.score, options.normalize) == (sinkhorn["score"], sinkhorn["normalize"]):
+        changes |= {"score": flags["score"], "normalize": flags["normalize"]}
+    if options.scales.routed == routed_scale_of(config):
+        changes["merge"] = Scales(config.moe_router_topk_scaling_factor or 1.0, options.scales.shared)
+    return changes
 
 
 def activation_of(config: TransformerConfig) -> dict[str, Any] | None:

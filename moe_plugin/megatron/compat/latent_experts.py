@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer
 from torch import Tensor, nn
+
+from moe_plugin.megatron.compat.devices import parameter_device
 
 
 @contextlib.contextmanager
@@ -37,7 +38,7 @@ class _Linear(nn.Linear):
     """Whole on every tensor rank, as Transformer Engine's is in its `duplicated` mode."""
 
     def __init__(self, inputs: int, outputs: int, *, config: TransformerConfig, init_method: Any, **given: Any) -> None:
-        super().__init__(inputs, outputs, given["bias"], _device(config), config.params_dtype)
+        super().__init__(inputs, outputs, given["bias"], parameter_device(config), config.params_dtype)
         if config.perform_initialization:
             init_method(self.weight)
         if self.bias is not None:
@@ -53,13 +54,9 @@ class _Linear(nn.Linear):
 
 def _norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
     kind = nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
-    norm = kind(hidden_size, eps, device=_device(config), dtype=config.params_dtype)
+    norm = kind(hidden_size, eps, device=parameter_device(config), dtype=config.params_dtype)
     _sum_over_tensor_ranks(norm, config)
     return norm
-
-
-def _device(config: TransformerConfig) -> torch.device | None:
-    return None if config.use_cpu_initialization or not torch.cuda.is_available() else torch.device("cuda")
 
 
 def _sum_over_tensor_ranks(module: nn.Module, config: TransformerConfig) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
 from moe_plugin.experts import build_experts, reset_experts
+from moe_plugin.megatron.compat.devices import parameter_device
 from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.megatron.modules.experts import work_of
-from moe_plugin.megatron.modules.router import parameter_device
 
 Offsets = tuple[tuple[int, int, int], ...]  # Megatron's (axis, this rank's part, parts)
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from moe_plugin.balancing.calls import Admitted
 from moe_plugin.config import MoEConfig
-from moe_plugin.config.merge import Scales
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
-from moe_plugin.megatron.adoption.translate import own_selection, selection_by_flags
+from moe_plugin.megatron.adoption.router import refuse_unread_bias
+from moe_plugin.megatron.adoption.translate import hash_layer_beside_sinkhorn, own_selection
+from moe_plugin.megatron.compat.devices import parameter_device
 from moe_plugin.megatron.compat.recorders import TensorMetrics, join_routing_trace
 from moe_plugin.megatron.compat.versions import option, trainer_args
 from moe_plugin.megatron.modules.capacity import MapCapacity
@@ -103,10 +104,8 @@ class PluginRouter(Router):
             self.is_hash_layer = True
             self.balancer.configure(hash_vocab_size=self.config.hash_moe_vocab_size)
             self.register_buffer("tid2eid", round_robin(self.options, self.weight.device))
-            if self._selection == "sinkhorn":  # Its fixed score and scale are not those of the job's hash layers.
-                flags, scale = selection_by_flags(self.config), self.config.moe_router_topk_scaling_factor or 1.0
-                merge = Scales(scale * self.options.scales.routed, self.options.scales.shared)
-                self.balancer.configure(score=flags["score"], normalize=flags["normalize"], merge=merge)
+            if self._selection == "sinkhorn":
+                self.balancer.configure(**hash_layer_beside_sinkhorn(self.options, self.config))
                 self.follow_options()
 
     def forward(  # type: ignore[override]
@@ -124,6 +123,7 @@ class PluginRouter(Router):
         documents = self.reader.documents(self.options, hidden, packed_seq_params)
         self.host.note_forward(self, hidden.shape[0] * hidden.shape[1], padding is not None)
         if self._selection:
+            refuse_unread_bias(self.options, self.config)
             self._packing = packed_seq_params
         if self._metrics is not None:
             self._metrics.note_tokens(hidden.shape[:2], padding)
@@ -209,14 +209,6 @@ def admitted_by_map(experts: Tensor, kept: Tensor, shape: torch.Size) -> Admitte
     """What Megatron's own capacity did: `kept [T,N]` is its routing map, for the requested `experts [T,K]`."""
     lost = (experts >= 0) & ~kept.gather(1, experts.clamp(min=0))
     return Admitted(shape, count_slots(experts.where(lost, -1), kept.shape[1]), lost)
-
-
-def parameter_device(config: TransformerConfig) -> torch.device:
-    """In a job that starts on the meta device, ours start in their final place: Megatron's FSDP moves no buffer."""
-    from_meta = config.init_model_with_meta_device
-    if torch.cuda.is_available() and (from_meta or not config.use_cpu_initialization):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu") if from_meta else torch.get_default_device()
 
 
 def _to_stock_keys(router: PluginRouter, state: dict[str, Any], prefix: str, _: Any) -> None:

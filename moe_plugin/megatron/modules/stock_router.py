@@ -13,6 +13,7 @@ from moe_plugin.balancing.scopes import Documents
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError
 from moe_plugin.groups import TokenGroups
+from moe_plugin.megatron.adoption.router import refuse_unread_bias
 from moe_plugin.megatron.adoption.translate import is_sinkhorn, own_selection, selection_of
 from moe_plugin.megatron.compat.patches import intercept_routing, noting_requests, turn_off_stock_balancing
 from moe_plugin.megatron.compat.versions import mlp_chunks
@@ -91,8 +92,11 @@ class StockRouting:
 
     def _require_bias_is_used(self) -> None:
         """A callback can turn the bias on after the layer was built."""
+        if self.balancer.watch_only:
+            return
+        refuse_unread_bias(self.balancer.options, self.config)
         ignored = self.router.expert_bias is None or self.config.moe_router_score_function == "softmax"
-        if ignored and self.balancer.options.bias.in_use and not self.balancer.watch_only:
+        if ignored and self.balancer.options.bias.in_use:
             raise ConfigError(
                 "Megatron's router was built without a selection bias, and would ignore this one; give bias.rate to "
                 'install, or take router="ours".'
