@@ -12,10 +12,11 @@ from moe_plugin.backend import kernels_for, row_backend, shape_of
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Pieces, Work
 from moe_plugin.initialization import fill_experts, fill_normal
-from moe_plugin_kernels import routed_experts, shared_down
+from moe_plugin_kernels import routed_experts, shared_expert
 from moe_plugin_kernels.experts import Delay
+from moe_plugin_kernels.gradient_chain import GradientChain
 from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
-from moe_plugin_kernels.tracing import Handle, without_autocast
+from moe_plugin_kernels.tracing import Handle, autocast_dtype, without_autocast
 
 
 def compute_experts(
@@ -171,8 +172,10 @@ class SharedExpert(nn.Module):
         for weight in self.parameters():
             fill_normal(weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        pre = F.linear(x, self.w1)
-        backend = "torch" if self.options.experts == "torch" else row_backend(self.options, pre)
-        y = shared_down(pre, self.w2.to(pre.dtype), activation=self.options.activation_text, backend=backend)
+    def forward(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
+        options, w1, w2 = self.options, self.w1, self.w2
+        if dtype := autocast_dtype(x):
+            x, w1, w2 = x.to(dtype), w1.to(dtype), w2.to(dtype)
+        backend = "torch" if options.experts == "torch" else row_backend(options, x)
+        y = shared_expert(x, w1, w2, activation=options.activation_text, backend=backend, chain=chain)
         return y if self.gate is None else y * F.linear(x, self.gate).sigmoid()

@@ -20,6 +20,8 @@ from moe_plugin.experts import Experts, SharedExpert, build_experts, reset_exper
 from moe_plugin.groups import group_rank, group_size
 from moe_plugin.initialization import fill_normal
 from moe_plugin.routing.router import Router
+from moe_plugin_kernels.gradient_chain import GradientChain
+from moe_plugin_kernels.tracing import autocast_dtype
 
 # A checkpoint's hyperparameters may hold our options. They are plain data, so loading them runs no code.
 torch.serialization.add_safe_globals([*FROZEN_CLASSES])
@@ -123,26 +125,41 @@ class MoE(nn.Module):
             document_ids: `[...,sequence]` integers. For the instance scope, tokens with one id are one document.
             input_ids: `[...,sequence]` token ids, which a hash layer needs and any other layer passes over.
         """
-        self.router.balancer.require_agreement(self.expert_group)
-        self._check(x, padding_mask, document_ids, input_ids)
+        router, experts, transport = self.router, self.experts, self.transport
+        router.balancer.require_agreement(self.expert_group)
+        config = router.options
+        self._check(config, x, padding_mask, document_ids, input_ids)
         tokens = x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()
         if padding is not None:
             tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
-        by_instance = "instance" in self.config.loss_terms
-        documents = _documents(x, document_ids) if by_instance else None
-        routes = self.router(tokens, padding, documents, zeroed=True, input_ids=input_ids)
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        latent = self.config.latent_size is not None
-        rows = self.latent_down(tokens) if latent else tokens
-        transfer = self.transport.start(rows, routes, x.shape[:-1], self.experts)
-        shared = None if self.shared is None else self.scales.scaled_shared(self.shared(tokens))
-        if not latent and type(self.experts) is Experts and isinstance(transfer, InPlace):
-            return self.experts(transfer.wait(), addend=shared).view(x.shape)  # Their sum over routes adds it.
-        y = transfer.combine(self.experts(transfer.wait()))
+        documents = _documents(x, document_ids) if "instance" in config.loss_terms else None
+        # Our own experts and dispatchers let the dense parts' results and gradients join their sums.
+        latent = config.latent_size is not None
+        fused = not latent and isinstance(experts, Experts) and transport.built_in
+        chained = fused and tokens.requires_grad and not torch.compiler.is_compiling()  # A compiler fuses the sums.
+        chain = GradientChain(tokens) if chained else None
+        routes = router(tokens, padding, documents, zeroed=True, input_ids=input_ids, chain=chain)
+        if (dtype := autocast_dtype(tokens)) not in (None, tokens.dtype):
+            tokens = (chain.end() if chain else tokens).to(dtype)
+            chain = chain and GradientChain(tokens)
+        transfer: Any = transport.start(self.latent_down(tokens) if latent else tokens, routes, x.shape[:-1], experts)
+        shared = self._shared_output(tokens, chain)
+        work = transfer.wait(chain.end()) if chain else transfer.wait()
+        if fused and shared is not None and (shared.dtype, shared.shape) == (work.x.dtype, tokens.shape):
+            y = experts(work, addend=shared) if type(transfer) is InPlace else transfer.combine(experts(work), shared)
+            return y.view(x.shape)
+        y = transfer.combine(experts(work))
         y = self._widened(y, padding) if latent else y
         return (y if shared is None else y + shared).view(x.shape)
+
+    def _shared_output(self, tokens: Tensor, chain: GradientChain | None) -> Tensor | None:
+        if (shared := self.shared) is None:
+            return None
+        # Users may have put another module there, or a wrapper.
+        return self.scales.scaled_shared(
+            shared(tokens, chain=chain) if type(shared) is SharedExpert else shared(tokens)
+        )
 
     def _widened(self, routed: Tensor, padding: Tensor | None) -> Tensor:
         """`[T,L]` → `[T,H]`."""
@@ -152,11 +169,17 @@ class MoE(nn.Module):
         return y.masked_fill(padding[:, None], 0) if padding is not None and self.config.linear_bias else y
 
     def _check(
-        self, x: Tensor, padding_mask: Tensor | None, document_ids: Tensor | None, input_ids: Tensor | None
+        self,
+        config: MoEConfig,
+        x: Tensor,
+        padding_mask: Tensor | None,
+        document_ids: Tensor | None,
+        input_ids: Tensor | None,
     ) -> None:
-        if x.dim() < 2 or x.shape[-1] != self.config.hidden_size:
-            raise ConfigError(f"x has shape {tuple(x.shape)}; give [..., sequence, {self.config.hidden_size}].")
-        weight = next(self.experts.parameters(), self.router.weight)
+        if x.dim() < 2 or x.shape[-1] != config.hidden_size:
+            raise ConfigError(f"x has shape {tuple(x.shape)}; give [..., sequence, {config.hidden_size}].")
+        experts = self.experts
+        weight = experts.w1 if type(experts) is Experts else next(experts.parameters(), self.router.weight)
         if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
             raise ConfigError(f"x is {x.dtype} and the layer is {weight.dtype}; cast one, or use autocast.")
         for name, given in (("padding_mask", padding_mask), ("document_ids", document_ids), ("input_ids", input_ids)):
@@ -164,7 +187,7 @@ class MoE(nn.Module):
                 raise ConfigError(f"{name} has shape {tuple(given.shape)}; give {tuple(x.shape[:-1])}, one a token.")
         if padding_mask is not None and padding_mask.dtype != torch.bool:
             raise ConfigError(f"padding_mask is {padding_mask.dtype}; give booleans that are True at padding.")
-        if group_size(self.expert_group) > 1 and not self._sharded and (wrapper := data_parallel_wrapper(self.experts)):
+        if group_size(self.expert_group) > 1 and not self._sharded and (wrapper := data_parallel_wrapper(experts)):
             raise ConfigError(
                 f"{wrapper} would mix up the experts of different ranks; drop expert_group, and spread the "
                 "experts with moe_plugin.shard or ExpertParallelStrategy."

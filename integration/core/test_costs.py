@@ -18,6 +18,7 @@ from moe_plugin.dispatch.peer_memory import PeerMemory
 from moe_plugin.dispatch.placement import nodes_of
 from tests import oracle
 from tests.core.reference import BIAS, make_layer, randn
+from tests.core.test_fused_sums import adds_in_a_step
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
 each_backend = pytest.mark.parametrize(
@@ -142,3 +143,13 @@ def check_memories():
 @each_backend
 def test_peak_memory_under_collapsed_routing_stays_within_the_bound(backend):
     run_ranks(2, check_memories, backend=backend)
+
+
+def adds_by_dispatcher():
+    layers = {name: make_layer(dispatcher=name, experts="triton", shared_width=7) for name in DISPATCHERS}
+    return {name: adds_in_a_step(shard(layer), randn(5, 12, seed=dist.get_rank())) for name, layer in layers.items()}
+
+
+@interpreted
+def test_only_a_reduce_scatter_leaves_the_shared_experts_add_to_pytorch():
+    assert run_ranks(2, adds_by_dispatcher) == [{"alltoall": 0, "allgather": 1, "rowwise": 0}] * 2

@@ -120,4 +120,4 @@ def order_of_events():
 def test_the_shared_expert_runs_after_the_rows_leave_and_before_they_are_awaited():
     for names in run_ranks(2, order_of_events):
         sent = max(place for place, name in enumerate(names) if name == "c10d::_allgather_base_")
-        assert sent < names.index("aten::linear") < names.index("_LinearMap")
+        assert sent < names.index("_SharedExpert") < names.index("_LinearMap")

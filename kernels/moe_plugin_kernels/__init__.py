@@ -11,7 +11,7 @@ from .candidates import Kernels
 from .experts import routed_experts, swiglu_experts
 from .peers import Peers, pull_rows
 from .rows import gather_rows, sum_rows
-from .shared import shared_down, swiglu_down
+from .shared import shared_expert
 from .slots import SlotOrder
 from .sorting import count_slots, sort_slots
 
@@ -26,9 +26,8 @@ __all__ = [
     "gather_rows",
     "pull_rows",
     "routed_experts",
-    "shared_down",
+    "shared_expert",
     "sort_slots",
     "sum_rows",
-    "swiglu_down",
     "swiglu_experts",
 ]

@@ -108,9 +108,9 @@ def gather_rows(x: Tensor, slots: list[Tensor], backend: str) -> Tensor:
     return _ops(backend).gather_rows(x.contiguous(), SlotOrder.unchecked(*slots))
 
 
-@operator(lambda rows, slots, _: rows.new_empty(slots[1].shape[0], rows.shape[1]))
-def sum_rows(rows: Tensor, slots: list[Tensor], backend: str) -> Tensor:
-    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder.unchecked(*slots))
+@operator(lambda rows, addend, slots, _: rows.new_empty(slots[1].shape[0], rows.shape[1]))
+def sum_rows(rows: Tensor, addend: Tensor | None, slots: list[Tensor], backend: str) -> Tensor:
+    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder.unchecked(*slots), *_dense(addend))
 
 
 @operator(lambda slots: slots[2].new_empty(schedule_shape(slots[0].shape[0], slots[2].shape[0] - 1)))

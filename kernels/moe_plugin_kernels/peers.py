@@ -29,13 +29,21 @@ class Peers:
 
 
 def pull_rows(
-    peers: Peers, rank: Tensor, row: Tensor, *, start: int, width: int, dtype: torch.dtype, backend: Backend
+    peers: Peers,
+    rank: Tensor,
+    row: Tensor,
+    *,
+    start: int,
+    width: int,
+    dtype: torch.dtype,
+    backend: Backend,
+    addend: Tensor | None = None,
 ) -> Tensor:
     """[S,width]: out[s] = Σ_j peer[rank[s,j]][row[s,j]] over the j with row[s,j] ≥ 0; zeros if there is none.
 
     Each peer's buffer is read from byte `start` as rows of `width` × `dtype`. `rank` and `row` are [S,J] int32.
     Floats sum in order, in at least fp32, and integers exactly. The caller orders this read after the peers' writes.
-    Not differentiable.
+    `addend` [S,width] is added last, in the same pass. Not differentiable.
     """
     if rank.dim() != 2 or rank.shape != row.shape or not rank.dtype == row.dtype == torch.int32:
         raise ValueError(
@@ -46,6 +54,16 @@ def pull_rows(
         raise ValueError(f"start is {start}; it must be a multiple of {_ALIGNMENT} within the buffers")
     if width < 1:
         raise ValueError(f"width is {width}; it must be at least 1")
+    if addend is not None and addend.shape != (len(row), width):
+        raise ValueError(f"addend has shape {tuple(addend.shape)}; give {len(row), width}")
+    addend = None if addend is None else addend.contiguous()
     return operations(backend).pull_rows(
-        peers.buffers, peers.addresses, rank.contiguous(), row.contiguous(), start=start, width=width, dtype=dtype
+        peers.buffers,
+        peers.addresses,
+        rank.contiguous(),
+        row.contiguous(),
+        start=start,
+        width=width,
+        dtype=dtype,
+        addend=addend,
     )

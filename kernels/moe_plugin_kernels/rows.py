@@ -44,7 +44,7 @@ class _SumRows(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, slots: SlotOrder, backend: Backend) -> Tensor:
         ctx.save_for_backward(slots.order, slots.position, slots.offsets)
         ctx.backend = backend
-        return library.sum_rows(rows, slots.tensors, backend)
+        return library.sum_rows(rows, None, slots.tensors, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -53,6 +53,13 @@ def _define_stateful(name: str, function: Callable[..., R], fake: Callable[..., 
     return lambda *arguments: registered(*arguments, torch.empty(0, device="cpu"))
 
 
+def autocast_dtype(operand: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast `operand` for a product, if it would."""
+    device = operand.device.type
+    casts = torch.is_autocast_enabled(device) and operand.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else None
+
+
 def without_autocast(operand: Tensor) -> AbstractContextManager[Any]:
     """Entering `torch.autocast` takes as long as a launch. A graph keeps it, as its backward may run under autocast."""
     device = operand.device.type

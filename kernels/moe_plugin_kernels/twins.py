@@ -62,8 +62,11 @@ def check_rows(hidden: int, experts: int, rule: Rule, dtype: torch.dtype, device
         "add_loss": losses,
         "sort_slots": sort,
         "gather_rows": lambda ops: [ops.gather_rows(x, slots)[:used]],
-        "sum_rows": lambda ops: [ops.sum_rows(rows, slots)],
-        "pull_rows": lambda ops: [ops.pull_rows(*peers, slots.position, start=0, width=hidden, dtype=dtype)],
+        "sum_rows": lambda ops: [ops.sum_rows(rows, slots, addend) for addend in (None, x)],
+        "pull_rows": lambda ops: [
+            ops.pull_rows(*peers, slots.position, start=0, width=hidden, dtype=dtype, addend=addend)
+            for addend in (None, x)
+        ],
         "activate": lambda ops: [
             ops.activate(pre, kind),
             ops.activate_backward(pre[:, :32].contiguous(), pre, kind, pre.new_empty(9, 32))[0],

@@ -47,3 +47,6 @@ class _AllGather(Gather):
 
     def arrive(self, weights: Tensor, x: Tensor) -> Work:
         return Work(x, weights, self.slots)
+
+    def fetch_onto(self, received: Tensor, addend: Tensor) -> Rows:
+        return (self.fetch(received)[0].add_(addend),)

@@ -13,7 +13,7 @@ from moe_plugin.dispatch.destinations import distinct_ranks, local_slots, relay_
 from moe_plugin.dispatch.exchange import ExchangeTransfer, Rows
 from moe_plugin.dispatch.protocol import DispatchSetup, Transfer, Work
 from moe_plugin.groups import gathered
-from moe_plugin_kernels import gather_rows, sort_slots, sum_rows
+from moe_plugin_kernels import library, sort_slots
 
 
 class AllToAllDispatcher:
@@ -32,13 +32,13 @@ class _Hop:
         self.order = sort_slots(destinations, setup.ranks, sum(sent), backend=setup.backend)
 
     def send(self, *tensors: Tensor) -> Rows:
-        packed = [gather_rows(tensor, self.order, backend=self.setup.backend) for tensor in tensors]
+        packed = [library.gather_rows(tensor, self.order.tensors, self.setup.backend) for tensor in tensors]
         # The rows come first in `tensors`, and must be the last thing queued.
         return tuple([self._all_to_all(rows, self.sent, self.received) for rows in packed[::-1]][::-1])
 
-    def fetch(self, *tensors: Tensor) -> Rows:
+    def fetch(self, *tensors: Tensor, addend: Tensor | None = None) -> Rows:
         back = [self._all_to_all(rows, self.received, self.sent) for rows in tensors]
-        return tuple(sum_rows(rows, self.order, backend=self.setup.backend) for rows in back)
+        return tuple(library.sum_rows(rows, addend, self.order.tensors, self.setup.backend) for rows in back)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = rows.new_empty(sum(received), rows.shape[1])
@@ -83,10 +83,14 @@ class _AllToAll:
             tokens = hop.send(*tokens)
         return tokens
 
-    def fetch(self, *received: Tensor) -> Rows:
+    def fetch(self, *received: Tensor, addend: Tensor | None = None) -> Rows:
         for hop in self.hops[::-1]:
-            received = hop.fetch(*(tensor.contiguous() for tensor in received))
+            dense = [tensor.contiguous() for tensor in received]
+            received = hop.fetch(*dense, addend=addend if hop is self.hops[0] else None)
         return received
+
+    def fetch_onto(self, received: Tensor, addend: Tensor) -> Rows:
+        return self.fetch(received, addend=addend)
 
     def _add_hop(self, destinations: Tensor) -> _Hop:
         ranks = self.setup.ranks

@@ -41,6 +41,9 @@ class Exchange(Protocol):
     def fetch(self, *received: Tensor) -> Rows:
         """`[S,H]` and `[S,K]` → `[T,H]` and `[T,K]`."""
 
+    def fetch_onto(self, received: Tensor, addend: Tensor) -> Rows:
+        """`fetch(received)` plus `addend [T,H]`, in the pass that sums a token's rows if that is ours."""
+
 
 class SideStream:
     """A second CUDA stream, whose work starts after all that the caller's stream had queued when this was made.
@@ -86,17 +89,21 @@ class ExchangeTransfer:
         held_back = after_host_wait and self._side.active and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1"
         self._travelling = None if held_back else self._depart()
 
-    def wait(self) -> Work:
+    def wait(self, alias: Tensor | None = None) -> Work:
+        """`alias` stands for the tokens in autograd's graph; see `GradientChain`."""
         travelling = self._depart() if self._travelling is None else self._travelling
         self._side.join()
-        exchange, tokens = self._exchange, self._tokens
+        exchange, tokens = self._exchange, self._tokens if alias is None else (alias, self._tokens[1])
         self._travelling, self._tokens = (), ()
         work = exchange.arrive(*travelling)
         x, weights = _LinearMap.apply(lambda *_: (work.x, work.weights), exchange.send, exchange.fetch, *tokens)
         return Work(x, weights, work.slots, work.counts)
 
-    def combine(self, y: Tensor) -> Tensor:
-        return linear_map(self._exchange.fetch, self._exchange.send, y)[0]
+    def combine(self, y: Tensor, addend: Tensor | None = None) -> Tensor:
+        exchange = self._exchange
+        if addend is None:
+            return linear_map(exchange.fetch, exchange.send, y)[0]
+        return linear_map(exchange.fetch_onto, lambda grad: (*exchange.send(grad), grad), y, addend)[0]
 
     def _depart(self) -> Rows:
         if self._after_host_wait:

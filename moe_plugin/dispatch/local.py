@@ -1,7 +1,5 @@
 """All experts are on this rank: no row moves."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from moe_plugin.dispatch.admission import KeptRoutes
@@ -19,12 +17,13 @@ class LocalDispatcher:
         return InPlace(Work(x, kept.weights, slots))
 
 
-@dataclass(frozen=True)
 class InPlace:
-    work: Work
+    def __init__(self, work: Work) -> None:
+        self.work = work
 
-    def wait(self) -> Work:
-        return self.work
+    def wait(self, alias: Tensor | None = None) -> Work:
+        """`alias` stands for the tokens in autograd's graph; see `GradientChain`."""
+        return self.work if alias is None else Work(alias, self.work.weights, self.work.slots)
 
     def combine(self, y: Tensor) -> Tensor:
         return y

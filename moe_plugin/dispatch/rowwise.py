@@ -78,7 +78,10 @@ class _Rowwise:
         return tuple(_rowwise_send(list(tokens), self.source, self.token, *self.scratch))
 
     def fetch(self, *received: Tensor) -> Rows:
-        return tuple(_rowwise_fetch(list(received), self.owner, self.owner_row, *self.scratch))
+        return tuple(_rowwise_fetch(list(received), None, self.owner, self.owner_row, *self.scratch))
+
+    def fetch_onto(self, received: Tensor, addend: Tensor) -> Rows:
+        return tuple(_rowwise_fetch([received], addend, self.owner, self.owner_row, *self.scratch))
 
 
 def _pulled(tensors: list[Tensor], rank: Tensor, *_: Any) -> list[Tensor]:
@@ -101,12 +104,18 @@ def _rowwise_send(
     return results[::-1]
 
 
-@operator(_pulled, stateful=True)
+@operator(lambda received, addend, owner, *_: _pulled(received, owner), stateful=True)
 def _rowwise_fetch(
-    received: list[Tensor], owner: Tensor, row: Tensor, group: str, regions: list[int], backend: str
+    received: list[Tensor],
+    addend: Tensor | None,
+    owner: Tensor,
+    row: Tensor,
+    group: str,
+    regions: list[int],
+    backend: str,
 ) -> list[Tensor]:
     pull = _publish(received, group, regions, backend)
-    return [pull(region, owner, row) for region in range(len(received))]
+    return [pull(region, owner, row, addend) for region in range(len(received))]
 
 
 def _publish(tensors: list[Tensor], group: str, regions: list[int], backend: Any) -> Callable[..., Tensor]:
@@ -114,8 +123,10 @@ def _publish(tensors: list[Tensor], group: str, regions: list[int], backend: Any
     memory = PeerMemory.of(group_named(group), tensors[0].device, regions[-1])
     memory.publish(tensors, regions[: len(tensors)])
 
-    def pull(region: int, rank: Tensor, row: Tensor) -> Tensor:
+    def pull(region: int, rank: Tensor, row: Tensor, addend: Tensor | None = None) -> Tensor:
         width, dtype = tensors[region].shape[1], tensors[region].dtype
-        return pull_rows(memory.peers, rank, row, start=regions[region], width=width, dtype=dtype, backend=backend)
+        return pull_rows(
+            memory.peers, rank, row, start=regions[region], width=width, dtype=dtype, backend=backend, addend=addend
+        )
 
     return pull

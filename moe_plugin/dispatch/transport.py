@@ -45,6 +45,11 @@ class Transport(nn.Module):
         self.admission = Admission(config, expert_group, max_tokens and max_tokens * group_size(width_group))
         self._dispatchers: dict[tuple[torch.device, torch.dtype, int | None], Dispatcher] = {}
 
+    @property
+    def built_in(self) -> bool:
+        """Whether the dispatcher is one of ours. Its transfers then take an alias of the tokens, and an addend."""
+        return self.options.dispatcher == "auto" or self.options.dispatcher in BUILT_IN
+
     def start(
         self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None, experts: Any = None
     ) -> Transfer:
@@ -93,7 +98,7 @@ class Transport(nn.Module):
         return Gather(self.width_group, x, common_tokens(tokens, len(x), max_tokens))
 
     def _dispatcher(self, x: Tensor) -> Dispatcher:
-        if torch.compiler.is_compiling() and self.options.dispatcher in ("auto", *BUILT_IN):
+        if torch.compiler.is_compiling() and self.built_in:
             return self._build(x)  # A graph that filled the cache would be compiled again for the second call.
         # A module learns its device only when it is called.
         key = x.device, x.dtype, self.admission.rows

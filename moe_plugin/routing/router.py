@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_plugin.backend import row_backend
@@ -23,6 +24,7 @@ from moe_plugin.routing.hashing import check_table, look_up, round_robin
 from moe_plugin.routing.recording import Recording, Replay
 from moe_plugin.routing.scores import Scores, score_function
 from moe_plugin_kernels import library
+from moe_plugin_kernels.gradient_chain import GradientChain, add_product
 from moe_plugin_kernels.rule import Rule
 from moe_plugin_kernels.tracing import Handle, operator, without_autocast
 
@@ -78,16 +80,17 @@ class Router(nn.Module):
         *,
         zeroed: bool = False,
         input_ids: Tensor | None = None,
+        chain: GradientChain | None = None,
     ) -> Any:
         """`x [T,H]`. `padding [T]` is True at tokens that request nothing; the caller may have `zeroed` their rows."""
         if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
         with without_autocast(x):
-            logits = self.logits(x)
+            logits = self.logits(x, chain)
             return self._request(logits, padding, documents, self.given_experts(logits, padding, input_ids))
 
-    def logits(self, x: Tensor) -> Tensor:
-        logits = _WideLinear.apply(x, self.weight)
+    def logits(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
+        logits = GradientChain.apply(chain, _WideLinear, x, self.weight)
         return logits + self.bias if self.options.linear_bias else logits
 
     def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
@@ -201,20 +204,25 @@ class _WideLinear(torch.autograd.Function):
     """x·Wᵀ in at least fp32, without holding an fp32 copy of `x` for backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, chained: bool, weight: Tensor) -> Any:
         ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
         if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:
-            return torch.mm(x, weight.T, out_dtype=torch.float32)
-        wide = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
-        return x.to(wide) @ weight.to(wide).T
+            logits = torch.mm(x, weight.T, out_dtype=torch.float32)
+        else:
+            wide = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
+            logits = F.linear(x.to(wide), weight.to(wide))
+        return (logits, x) if chained else logits
 
     @staticmethod
-    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad_logits: Tensor | None, *later: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_x = later[0] if later else None
+        if grad_logits is None:
+            return grad_x, None, None
+        (x, weight), (need_x, _, need_weight) = ctx.saved_tensors, ctx.needs_input_grad
         # On a GPU, 16-bit operands keep the products on tensor cores; they still accumulate in fp32.
         dtype = x.dtype if x.is_cuda and x.dtype == weight.dtype else grad_logits.dtype
         grad_logits = grad_logits.to(dtype)
         with without_autocast(x):
-            grad_x = (grad_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
-            grad_weight = (grad_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_weight
+            grad_x = add_product(grad_x, grad_logits, weight.to(dtype), x.dtype) if need_x else None
+            return grad_x, None, (grad_logits.T @ x.to(dtype)).to(weight.dtype) if need_weight else None

@@ -30,7 +30,7 @@ from moe_plugin_kernels import (
     library,
     pull_rows,
     routed_experts,
-    shared_down,
+    shared_expert,
     sort_slots,
     triton_ops,
 )
@@ -156,7 +156,7 @@ def run_layer(case, tokens, rows):
     options = {"kernels": Kernels.all(case.candidate, "triton"), "activation": case.activation}
     if case.biases:
         options |= {name: w[:, :, 0].contiguous().requires_grad_() for name, w in (("b1", w1), ("b2", w2))}
-    shared = w2[0]
+    shared = w1[0], w2[0]
     if case.transposed:
         w1, w2, options["transposed"] = w1.mT.contiguous(), w2.mT.contiguous(), True
     operands = [t.requires_grad_() for t in (x, weights, w1, w2)]
@@ -167,15 +167,17 @@ def run_layer(case, tokens, rows):
     matrices = [w.unbind()[::-1] if case.separate else w for w in (w1, w2)]
     out = routed_experts(x, weights, *matrices, slots, main_grad=case.main_grad is not None, **options)
     torch.autograd.grad(out, operands, torch.empty_like(out))
-    pre = meta(tokens, height, dtype=case.dtype).requires_grad_()
-    torch.autograd.grad(shared_down(pre, shared, activation=case.activation, backend="triton"), pre, x)
+    torch.autograd.grad(shared_expert(x, *shared, activation=case.activation, backend="triton"), x, out)
     if case.main_grad:  # inference needs one more kernel, which some of the cases suffice to cover
         with torch.no_grad():
             routed_experts(*operands, slots, **options)
 
     peers = Peers((meta(2**40, dtype=torch.uint8),) * 2, meta(2, dtype=torch.int64))
-    for width, dtype, index in ((case.hidden, case.dtype, position), (1, torch.int32, position[:, :1])):
-        pull_rows(peers, index, index, start=128 * tokens**2, width=width, dtype=dtype, backend="triton")
+    for width, dtype, index, addend in (
+        (case.hidden, case.dtype, position, x),
+        (1, torch.int32, position[:, :1], None),
+    ):
+        pull_rows(peers, index, index, start=128 * tokens**2, width=width, dtype=dtype, backend="triton", addend=addend)
 
 
 def check_descriptors(kernel, arguments):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from moe_plugin_kernels import Activation, Kernels, routed_experts, shared_down, sort_slots
+from moe_plugin_kernels import Activation, Kernels, routed_experts, shared_expert, sort_slots
 from moe_plugin_kernels.activation import FUNCTIONS
 from tests.compare import assert_close
 from tests.kernels.oracle import DEVICE, TOLERANCE, assert_solves, make_problem
@@ -70,11 +70,11 @@ def test_16_bits(path, activation):
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_the_shared_expert(backend, activation):
     generator = torch.Generator().manual_seed(0)
-    shapes = (30, 20 * (1 + ("glu" in activation))), (12, 20), (30, 12)
+    shapes = (30, 12), (20 * (1 + ("glu" in activation)), 12), (12, 20), (30, 12)
     *operands, upstream = (torch.randn(shape, generator=generator).to(DEVICE).requires_grad_() for shape in shapes)
-    out = shared_down(*operands, activation=activation, backend=backend)
+    out = shared_expert(*operands, activation=activation, backend=backend)
     wide = [t.detach().double().requires_grad_() for t in operands]
-    want = FORMULAS[activation](wide[0]) @ wide[1].T
+    want = FORMULAS[activation](wide[0] @ wide[1].T) @ wide[2].T
     wants = want, *torch.autograd.grad(want, wide, upstream.double())
     for actual, expected in zip((out, *torch.autograd.grad(out, operands, upstream)), wants, strict=True):
         assert_close(actual, expected, TOLERANCE[torch.float32])
@@ -82,8 +82,8 @@ def test_the_shared_expert(backend, activation):
 
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_no_activation_hides_a_nan(backend, activation):
-    pre, w2 = torch.full((1, 2), torch.nan, device=DEVICE), torch.ones(1, 2 - ("glu" in activation), device=DEVICE)
-    assert shared_down(pre, w2, activation=activation, backend=backend).isnan().all()
+    w1, w2 = torch.full((2, 1), torch.nan, device=DEVICE), torch.ones(1, 2 - ("glu" in activation), device=DEVICE)
+    assert shared_expert(w2[:, :1], w1, w2, activation=activation, backend=backend).isnan().all()
 
 
 @pytest.mark.parametrize(

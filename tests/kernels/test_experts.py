@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from moe_plugin_kernels import Kernels, activated_experts, routed_experts, sort_slots, swiglu_down, swiglu_experts
+from moe_plugin_kernels import Kernels, activated_experts, routed_experts, shared_expert, sort_slots, swiglu_experts
 from moe_plugin_kernels.products import Products
 from tests.compare import assert_close
 from tests.kernels.oracle import (
@@ -158,22 +158,24 @@ def test_checkpointing(backend, reentrant):
 @pytest.mark.parametrize(("tokens", "width", "dtype"), [(70, 19, FP32), (5, 520, BF16), (0, 8, FP16)])
 def test_the_shared_expert_matches_float64_and_holds_no_activations(backend, tokens, width, dtype):
     generator = torch.Generator().manual_seed(0)
-    shapes, saved = ((tokens, 2 * width), (12, width), (tokens, 12)), []
+    shapes, saved = ((tokens, 12), (2 * width, 12), (12, width), (tokens, 12)), []
     *operands, upstream = (torch.randn(s, generator=generator).to(DEVICE, dtype).requires_grad_() for s in shapes)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        out = swiglu_down(*operands, backend=backend)
-    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in operands]
+        out = shared_expert(*operands, activation="swiglu", backend=backend)
+    assert [t.shape for t in saved] == [(tokens, 2 * width), *shapes[:3]]
     wide = [t.detach().double().requires_grad_() for t in operands]
-    want = swiglu(wide[0]) @ wide[1].T
+    want = swiglu(wide[0] @ wide[1].T) @ wide[2].T
     wants = want, *torch.autograd.grad(want, wide, upstream.double())
     for actual, expected in zip((out, *torch.autograd.grad(out, operands, upstream)), wants, strict=True):
         assert_close(actual, expected, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("shape", [(3, 9), (2, 8, 8)])
+@pytest.mark.parametrize("shape", [(9, 5), (2, 8, 5)])
 def test_the_shared_expert_refuses_what_its_kernel_would_misread(shape):
-    with pytest.raises(ValueError, match=r"give \[T,2I\]"):
-        swiglu_down(torch.ones(shape, device=DEVICE), torch.ones(5, 4, device=DEVICE), backend="triton")
+    with pytest.raises(ValueError, match=r"give \[T,H\], \[2I,H\]"):
+        shared_expert(
+            *(torch.ones(s, device=DEVICE) for s in ((3, 5), shape, (5, 4))), activation="swiglu", backend="triton"
+        )
 
 
 def test_autocast_changes_nothing():

@@ -31,7 +31,7 @@ def calls(backend):
         "count_slots": (experts, 3),
         "sort_slots": (experts, 3, 10),
         "gather_rows": (x, slots),
-        "sum_rows": (rows, slots),
+        "sum_rows": (rows, None, slots),
         "gate_up": (x, weights, [w1.mT], strided(3, 12), scheduled, "swiglu", True, True, backend),
         "project": (hidden, [w2[0], w2[1:]], x, scheduled, True, backend),
         "down_backward": (rows, pre, weights, [w2], scheduled, "geglu", False, backend),

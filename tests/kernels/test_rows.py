@@ -130,6 +130,17 @@ def test_pull_sums_rows_of_peers_in_order(backend, dtype, count, per_row, width,
     assert out.dtype == dtype and torch.equal(out, want)
 
 
+@pytest.mark.parametrize("per_row", [1, 3])
+def test_pull_adds_its_addend_before_it_rounds(backend, per_row):
+    generator = torch.Generator().manual_seed(0)
+    *tables, addend = torch.randn(4, 11, 19, generator=generator).to(DEVICE, torch.float16)
+    rank, row = make_requests(11, per_row, generator)
+    terms = torch.cat([torch.stack(tables)[rank, row].masked_fill(row[..., None] < 0, 0), addend[:, None]], 1)
+    layout = {"start": 0, "width": 19, "dtype": torch.float16}
+    out = pull_rows(make_peers(torch.stack(tables), 0), rank, row, **layout, backend=backend, addend=addend)
+    assert torch.equal(out, sum_in_order(terms, torch.float16))
+
+
 def test_pull_copies_integers_exactly(backend):
     generator = torch.Generator().manual_seed(0)
     tables = torch.randint(-(2**31), 2**31, (3, 11, 1), generator=generator).to(DEVICE, torch.int32)

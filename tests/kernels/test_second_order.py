@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradgradcheck
 
-from moe_plugin_kernels import Kernels, gather_rows, routed_experts, shared_down, sort_slots, sum_rows
+from moe_plugin_kernels import Kernels, gather_rows, routed_experts, shared_expert, sort_slots, sum_rows
 from tests.compare import assert_close
 from tests.kernels.oracle import DEVICE, swiglu
 
@@ -45,7 +45,9 @@ def test_a_gradient_penalty_through_the_routed_experts(candidate):
 
 
 def test_the_shared_expert():
-    assert gradgradcheck(lambda *t: shared_down(*t, activation="geglu", backend="torch"), leaves((3, 4), (3, 2)))
+    assert gradgradcheck(
+        lambda *t: shared_expert(*t, activation="geglu", backend="torch"), leaves((5, 3), (4, 3), (3, 2))
+    )
 
 
 def test_the_row_operations():

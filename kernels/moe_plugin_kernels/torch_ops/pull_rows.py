@@ -11,12 +11,13 @@ def pull_rows(
     start: int,
     width: int,
     dtype: torch.dtype,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """[S,width]: out[s] = Σ_j peer[rank[s,j]][row[s,j]] over the j with row[s,j] ≥ 0, in order."""
+    """[S,width]: out[s] = Σ_j peer[rank[s,j]][row[s,j]] over the j with row[s,j] ≥ 0, in order, and then addend[s]."""
     row_bytes = width * dtype.itemsize
     end = start + (buffers[0].numel() - start) // row_bytes * row_bytes
     tables = [buffer[start:end].view(dtype).unflatten(0, (-1, width)) for buffer in buffers]
-    widen = dtype.is_floating_point and row.shape[1] > 1
+    widen = dtype.is_floating_point and (row.shape[1] > 1 or addend is not None)
     wide = torch.promote_types(dtype, torch.float32) if widen else dtype
 
     total = torch.zeros(row.shape[0], width, dtype=wide, device=row.device)
@@ -26,4 +27,4 @@ def pull_rows(
             targets = (owners == peer).nonzero()[:, 0]
             pulled = table.index_select(0, sources[targets].to(table.device))
             total.index_add_(0, targets, pulled.to(total))
-    return total.to(dtype)
+    return (total if addend is None else total.add_(addend)).to(dtype)

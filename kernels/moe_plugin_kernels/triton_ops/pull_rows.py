@@ -16,14 +16,27 @@ def pull_rows(
     start: int,
     width: int,
     dtype: torch.dtype,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """[S,width]: out[s] = Σ_j peer[rank[s,j]][row[s,j]] over the j with row[s,j] ≥ 0, in order."""
+    """[S,width]: out[s] = Σ_j peer[rank[s,j]][row[s,j]] over the j with row[s,j] ≥ 0, in order, and then addend[s]."""
     count, per_row = row.shape
     out = torch.empty(count, width, dtype=dtype, device=row.device)
     if count:
         grid, block = row_blocks(count, width)
         launch(
-            _pull_rows, grid, addresses, rank, row, out, start, count, W=width, J=per_row, SUM=sum_type(dtype), **block
+            _pull_rows,
+            grid,
+            addresses,
+            rank,
+            row,
+            addend,
+            out,
+            start,
+            count,
+            W=width,
+            J=per_row,
+            SUM=sum_type(dtype),
+            **block,
         )
     return out
 
@@ -33,6 +46,7 @@ def _pull_rows(
     addresses: tl.tensor,
     rank: tl.tensor,
     row: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
     start: tl.int64,
     count: tl.tensor,
@@ -52,4 +66,6 @@ def _pull_rows(
         # The compiler knows nothing of an address read from memory, and would load one element at a time.
         table = tl.multiple_of(table, (16, 16))
         total += tl.load(table + source * W + j, (source >= 0) & (j < W), 0.0).to(SUM)
+    if addend is not None:
+        total += tl.load(addend + i * W + j, (i < count) & (j < W), 0.0).to(SUM)
     tl.store(out + i * W + j, total.to(out.dtype.element_ty), (i < count) & (j < W))

@@ -53,8 +53,8 @@ class LendingTransfer:
         self._transfer = dispatcher.start(x, replace(kept, experts=experts, requested=counts, kept=counts, loans=None))
 
     @eager
-    def wait(self) -> Work:
-        work = self._transfer.wait()
+    def wait(self, *alias: Tensor | None) -> Work:
+        work = self._transfer.wait(*alias)
         if self._held_back:
             if work.counts is None:  # Otherwise the dispatcher has waited, for a later point.
                 self._side.wait_on_host()
@@ -64,8 +64,8 @@ class LendingTransfer:
         return replace(work, loan=self._loan)
 
     @eager
-    def combine(self, y: Tensor) -> Tensor:
-        y, loan, device = self._transfer.combine(y), self._loan, y.device
+    def combine(self, y: Tensor, *addend: Tensor | None) -> Tensor:
+        y, loan, device = self._transfer.combine(y, *addend), self._loan, y.device
         if y.requires_grad:  # In backward too, the matrices travel while the rows do.
             y.register_hook(lambda _: loan.request(SideStream(device)))
         return y

@@ -148,7 +148,7 @@ class PluginRouter(Router):
     def gate_logits(self, x: Tensor) -> Tensor:
         return super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, chain: object = None) -> Tensor:
         """With the random values that Megatron's benchmark settings force on them."""
         gated = logits = self.gate_logits(x)
         if self.config.moe_router_force_load_balancing:

@@ -42,7 +42,7 @@ class _RankedRouter(Router):
     Freshly drawn experts are interchangeable, and a softmax over the best K logits is their normalised probability.
     """
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, chain: object = None) -> Tensor:
         return super().logits(x).topk(self.options.top_k).values
 
 
