@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Literal
 
@@ -142,6 +142,16 @@ def data_parallel_wrapper(module: nn.Module) -> str | None:
     ddp = DistributedDataParallel._get_active_ddp_module()
     own = {id(parameter) for parameter in module.parameters()} if ddp else set()
     return "DistributedDataParallel" if ddp and any(id(p) in own for p in ddp._module_parameters) else None
+
+
+def children_named(modules: Iterable[nn.Module], name: str) -> list[Any]:
+    """Each module's child `name`. Attribute access finds one only after a failed lookup, and is ten times as slow."""
+    return [module._modules[name] for module in modules]
+
+
+def parameters_named(pairs: Iterable[tuple[nn.Module, str]]) -> list[Tensor]:
+    """Likewise for each module's parameter. A wrapper or a parametrization may have made it a plain attribute."""
+    return [module._parameters[name] if name in module._parameters else getattr(module, name) for module, name in pairs]  # type: ignore[misc]
 
 
 def is_view(tensor: Tensor) -> bool:

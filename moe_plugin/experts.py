@@ -15,7 +15,7 @@ from moe_plugin.initialization import fill_experts, fill_normal
 from moe_plugin_kernels import routed_experts, shared_expert
 from moe_plugin_kernels.experts import Delay
 from moe_plugin_kernels.gradient_chain import GradientChain
-from moe_plugin_kernels.matrices import Weights, experts_in, pieces_of
+from moe_plugin_kernels.matrices import Weights, count_experts, pieces_of
 from moe_plugin_kernels.tracing import Handle, autocast_dtype, without_autocast
 
 
@@ -41,14 +41,14 @@ def compute_experts(
     """
     x, first, second = work.x, pieces_of(w1), pieces_of(w2)
     flags = [main_grad] * len(first) if isinstance(main_grad, bool) else main_grad
-    count, width = sum([experts_in(piece) for piece in second]), second[0].shape[-2 if transposed else -1]
+    count, width = count_experts(second), second[0].shape[-2 if transposed else -1]
     stored = {"transposed": transposed, "interleaved": interleaved}
     shape = shape_of(options, count, width, x.dtype, "stack" if len(first) == 1 else "separate", any(flags), **stored)
     kernels = kernels_for(options, shape, work.weights.shape[-1], x, work.loan is not None)
-    if any(piece.dtype != x.dtype for piece in first + second):  # In autocast. A copy has no `main_grad`.
+    if {piece.dtype for piece in first + second} != {x.dtype}:  # In autocast. A copy has no `main_grad`.
         flags = [flag and piece.dtype == x.dtype for flag, piece in zip(flags, first, strict=True)]
         first, second = ([piece.to(x.dtype) for piece in pieces] for pieces in (first, second))
-    biases = [_stacked(bias, x.dtype) for bias in (b1, b2)]
+    biases = [None if bias is None else _stacked(bias, x.dtype) for bias in (b1, b2)]
     if work.loan is not None:
         biases = [None if bias is None else work.loan.with_borrowed(bias, work) for bias in biases]
 
@@ -76,8 +76,8 @@ def compute_experts(
     return work.loan.compute(experts, work, first, second, flags)
 
 
-def _stacked(bias: Weights | None, dtype: torch.dtype) -> Tensor | None:
-    return None if bias is None else (bias if isinstance(bias, Tensor) else torch.stack(list(bias))).to(dtype)
+def _stacked(bias: Weights, dtype: torch.dtype) -> Tensor:
+    return (bias if isinstance(bias, Tensor) else torch.stack(list(bias))).to(dtype)
 
 
 class Experts(nn.Module):
@@ -173,7 +173,9 @@ class SharedExpert(nn.Module):
             fill_normal(weight)
 
     def forward(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
-        options, w1, w2 = self.options, self.w1, self.w2
+        options = self.options
+        w1: Tensor = self.w1
+        w2: Tensor = self.w2
         if dtype := autocast_dtype(x):
             x, w1, w2 = x.to(dtype), w1.to(dtype), w2.to(dtype)
         backend = "torch" if options.experts == "torch" else row_backend(options, x)

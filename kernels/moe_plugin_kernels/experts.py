@@ -12,7 +12,7 @@ from .activated import activated_experts
 from .activation import Activation
 from .backend import Backend
 from .candidates import LIBRARY, Kernels
-from .matrices import Weights, experts_in, lie_in_reverse, pieces_of
+from .matrices import Weights, count_experts, experts_in, lie_in_reverse, pieces_of
 from .operands import check_operands
 from .second_derivative import differentiable_gradients, refuse_second_derivative
 from .shared import halves_of
@@ -195,34 +195,38 @@ def _weight_grads(
     candidate: str,
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """What autograd gets for each piece, and for the anchor. Neighbours that are treated alike share a launch."""
-    if ctx.settings.transposed:
+    settings = ctx.settings
+    if settings.transposed:
         grad, rows = rows, grad
-    kinds = list(zip(needs, ctx.settings.main_grad, strict=True))
-    starts = [index for index in range(len(kinds)) if index == 0 or kinds[index] != kinds[index - 1]]
+    kinds, backend = list(zip(needs, settings.main_grad, strict=True)), settings.kernels.rows
+    stops = [index for index in range(1, len(kinds)) if kinds[index] != kinds[index - 1]]
     grads: list[Tensor | None] = []
-    first, backend = 0, ctx.settings.kernels.rows
-    for start, stop in zip(starts, [*starts[1:], len(kinds)], strict=True):
-        (needed, main_grad), sizes = kinds[start], [experts_in(piece) for piece in pieces[start:stop]]
+    for stop in [*stops, len(kinds)]:
+        start = len(grads)
+        (needed, main_grad), alike, first = kinds[start], pieces[start:stop], count_experts(pieces[:start])
         if not needed:
-            grads += [None] * len(sizes)
+            grads += [None] * len(alike)
         elif not main_grad:
-            stack = library.weight_grad(grad, rows, slots, first, sum(sizes), candidate, backend)
-            parts = stack.split(sizes) if len(sizes) > 1 else [stack]
-            grads += [
-                part if like.dim() == 3 else part[0] for part, like in zip(parts, pieces[start:stop], strict=True)
-            ]
-        elif ctx.settings.delay is not None:
+            grads += _as_pieces(
+                library.weight_grad(grad, rows, slots, first, count_experts(alike), candidate, backend), alike
+            )
+        elif settings.delay is not None:
             parameters = ctx.parameters[name][start:stop]
-            product = functools.partial(library.accumulate, parameters, grad, rows, slots, first, candidate, backend)
-            ctx.settings.delay(product)
-            grads += [None] * len(sizes)
+            settings.delay(
+                functools.partial(library.accumulate, parameters, grad, rows, slots, first, candidate, backend)
+            )
+            grads += [None] * len(alike)
         elif key is None:
             grads += library.accumulate(ctx.parameters[name][start:stop], grad, rows, slots, first, candidate, backend)
         else:
             key = library.add_to_main_grad(key, name, start, stop, grad, rows, slots, first, candidate, backend)
-            grads += [None] * len(sizes)
-        first += sum(sizes)
+            grads += [None] * len(alike)
     return grads, key
+
+
+def _as_pieces(stack: Tensor, like: list[Tensor]) -> list[Tensor]:
+    parts = stack.split([experts_in(piece) for piece in like]) if len(like) > 1 else [stack]
+    return [part if piece.dim() == 3 else part[0] for part, piece in zip(parts, like, strict=True)]
 
 
 def _second_order(settings: _Settings, slots: list[Tensor], grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:

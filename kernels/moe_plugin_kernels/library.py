@@ -6,6 +6,7 @@ and results are contiguous.
 
 import itertools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,12 +24,12 @@ from .tracing import Handle, operator
 _ops: Callable[[str], Any] = operations
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _matrices(pieces: list[Tensor]) -> Matrices:
-    return Matrices([piece.contiguous() for piece in pieces])
+    return Matrices([*map(Tensor.contiguous, pieces)])
 
 
 def _routed(logits: Tensor, bias: Any, padding: Any, forced: Any, top_k: int, *_: Any) -> tuple[Tensor, ...]:
@@ -59,7 +60,7 @@ def route(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rule = Rule(top_k, score, normalize, scale, num_groups, group_top_k, group_score_k, mass, z)
-    return _ops(backend).route(*_dense(logits, bias, padding, forced), rule)
+    return _ops(backend).route(logits.contiguous(), bias.contiguous(), _dense(padding), _dense(forced), rule)
 
 
 @operator(lambda logits, *_: logits.new_empty(logits.shape))
@@ -75,12 +76,13 @@ def route_backward(
     backend: str,
 ) -> Tensor:
     rule = Rule(experts.shape[1], score, normalize, scale)
-    return _ops(backend).route_backward(*_dense(logits, experts, by_weights, by_scores, by_z), rule)
+    operands = logits.contiguous(), experts.contiguous(), by_weights.contiguous(), _dense(by_scores), by_z
+    return _ops(backend).route_backward(*operands, rule)
 
 
 @operator(lambda logits, bias, experts, score, bins, _: logits.new_empty(logits.shape[1], bins, dtype=torch.int64))
 def count_needed_biases(logits: Tensor, bias: Tensor, experts: Tensor, score: str, bins: int, backend: str) -> Tensor:
-    return _ops(backend).count_needed_biases(*_dense(logits, bias, experts), score, bins)
+    return _ops(backend).count_needed_biases(logits.contiguous(), bias.contiguous(), experts.contiguous(), score, bins)
 
 
 @operator(lambda experts, num_experts, _: experts.new_empty(num_experts, dtype=torch.int64))
@@ -110,7 +112,7 @@ def gather_rows(x: Tensor, slots: list[Tensor], backend: str) -> Tensor:
 
 @operator(lambda rows, addend, slots, _: rows.new_empty(slots[1].shape[0], rows.shape[1]))
 def sum_rows(rows: Tensor, addend: Tensor | None, slots: list[Tensor], backend: str) -> Tensor:
-    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder.unchecked(*slots), *_dense(addend))
+    return _ops(backend).sum_rows(rows.contiguous(), SlotOrder.unchecked(*slots), _dense(addend))
 
 
 @operator(lambda slots: slots[2].new_empty(schedule_shape(slots[0].shape[0], slots[2].shape[0] - 1)))
@@ -149,7 +151,7 @@ def gate_up(
     """Without `keep`, the pre-activations have no rows."""
     product, kind = Products(slots, candidate, _ops(backend)), Activation.parse(activation)
     pre, hidden = product.gate_up(
-        x.contiguous(), weights.contiguous(), _matrices(w1), kind, keep, transposed, *_dense(b1)
+        x.contiguous(), weights.contiguous(), _matrices(w1), kind, keep, transposed, _dense(b1)
     )
     return x.new_empty(0, kind.halves * hidden.shape[1]) if pre is None else pre, hidden
 
@@ -169,7 +171,7 @@ def project(
     backend: str,
 ) -> Tensor:
     product = Products(slots, candidate, _ops(backend))
-    return product.project(rows.contiguous(), _matrices(w), transpose, *_dense(addend))
+    return product.project(rows.contiguous(), _matrices(w), transpose, _dense(addend))
 
 
 def _carried_back(
@@ -208,7 +210,7 @@ def accumulate(
 ) -> list[Tensor]:
     """Add the gradients of experts from `first` on to each piece's `main_grad`, and return autograd's placeholders."""
     product = Products(slots, candidate, _ops(backend))
-    for _, alike in itertools.groupby(map(main_grad_of, pieces), lambda buffer: buffer.dtype):
+    for _, alike in itertools.groupby(map(main_grad_of, pieces), attrgetter("dtype")):
         buffers = Matrices(list(alike))
         product.add_weight_grad(grad.contiguous(), rows.contiguous(), first, buffers)
         first += buffers.count
@@ -251,5 +253,5 @@ def activate(pre: Tensor, activation: str, backend: str) -> Tensor:
 @operator(lambda grad, pre, *_: (pre.new_empty(pre.shape), pre.new_empty(grad.shape)))
 def activate_backward(grad: Tensor, pre: Tensor, activation: str, backend: str) -> tuple[Tensor, Tensor]:
     """The gradient of `pre`, and the activations rebuilt."""
-    hidden = pre.new_empty(grad.shape)
-    return _ops(backend).activate_backward(*_dense(grad, pre), Activation.parse(activation), hidden)[0], hidden
+    hidden, kind = pre.new_empty(*grad.shape), Activation.parse(activation)
+    return _ops(backend).activate_backward(grad.contiguous(), pre.contiguous(), kind, hidden)[0], hidden

@@ -1,5 +1,7 @@
 """The contract with Megatron's DDP for weight gradients that a GEMM adds straight into its buffer."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,13 @@ def mark_accumulated(weight: Tensor) -> Tensor:
     full size, and a shared dense dummy would hold a weight's worth of memory for the whole run.
     """
     weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo)
+    return _sparse_zero(weight.shape, weight.dtype, weight.device).detach()
+
+
+@functools.cache
+def _sparse_zero(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Cached, since making one takes several times as long as an alias of it, and each expert needs two."""
+    return torch.zeros(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
 
 
 def wait_before_hooks(weight: Tensor) -> None:

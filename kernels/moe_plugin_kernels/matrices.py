@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,23 +22,40 @@ def experts_in(piece: Tensor) -> int:
     return piece.shape[0] if piece.dim() == 3 else 1
 
 
+def count_experts(pieces: Sequence[Tensor]) -> int:
+    count = 0
+    for piece in pieces:
+        count += piece.shape[0] if piece.dim() == 3 else 1
+    return count
+
+
 def lie_in_reverse(pieces: Sequence[Tensor]) -> bool:
     """Whether these are single matrices in one storage, the last of them first."""
-    if len(pieces) == 1 or pieces[0].data_ptr() < pieces[-1].data_ptr() or any(piece.dim() == 3 for piece in pieces):
+    if len(pieces) == 1 or pieces[0].data_ptr() < pieces[-1].data_ptr() or 3 in map(Tensor.dim, pieces):
         return False
     return pieces[0].untyped_storage().data_ptr() == pieces[-1].untyped_storage().data_ptr()
 
 
+class Placement(NamedTuple):
+    """What a kernel has to know of some matrices when it is compiled."""
+
+    experts: int
+    height: int
+    width: int
+    stacked: bool  # Otherwise a table tells where each lies,
+    unit: int  # in steps of so many elements. It is 8 where all distances allow it, and so wide loads.
+
+
 class Matrices:
-    """`pieces` are contiguous, and share a dtype, a device and their last two sizes."""
+    """`pieces` are contiguous, and share a dtype, a device and their last two sizes.
+
+    Megatron has a piece for each expert, so no step here may call Python once for each.
+    """
 
     def __init__(self, pieces: Sequence[Tensor]) -> None:
-        self.pieces = pieces
-        self.stacked = len(pieces) == 1
-        self.count = sum(map(experts_in, pieces))
+        self.pieces, self.stacked, self.dtype = pieces, len(pieces) == 1, pieces[0].dtype
         self.height, self.width = pieces[0].shape[-2:]
-        self.dtype = pieces[0].dtype
-        self._located: tuple[Tensor, Tensor | None, int] | None = (pieces[0], None, 8) if self.stacked else None
+        self.count = sum(map(Tensor.numel, pieces)) // (self.height * self.width)
 
     def unbind(self) -> list[Tensor]:
         return [matrix for piece in self.pieces for matrix in (piece.unbind() if piece.dim() == 3 else (piece,))]
@@ -49,7 +67,8 @@ class Matrices:
             return first if first.dim() == 3 else first[None]
         steps = {after - before for before, after in pairwise(self._addresses())}
         stride = steps.pop() // self.dtype.itemsize
-        if steps or stride < size or len({piece.untyped_storage().data_ptr() for piece in self.pieces}) > 1:
+        # Evenly spaced matrices whose first and last share a storage all lie in it.
+        if steps or stride < size or first.untyped_storage().data_ptr() != self.pieces[-1].untyped_storage().data_ptr():
             return None
         return first.as_strided((self.count, self.height, self.width), (stride, self.width, 1))
 
@@ -58,23 +77,21 @@ class Matrices:
         view = self.view()
         return torch.cat([p.view(-1, self.height, self.width) for p in self.pieces]) if view is None else view
 
-    @property
-    def located(self) -> tuple[Tensor, Tensor | None, int]:
-        """(base, table, unit): matrix e starts table[e] · unit elements after `base`. A stack needs no table.
-
-        The unit is 8 where all distances allow it, which tells a kernel that it may use wide loads.
-        """
-        if self._located:
-            return self._located
-        base = min(self.pieces, key=Tensor.data_ptr)
-        start = base.data_ptr()
-        table, unit = _table(tuple(address - start for address in self._addresses()), self.dtype.itemsize, base.device)
+    def locate(self) -> tuple[Tensor, Tensor | None, Placement]:
+        """A base and a table: matrix e starts table[e] · unit elements after the base. A stack needs no table."""
+        if self.stacked:
+            return self.pieces[0], None, Placement(self.count, self.height, self.width, True, 8)
+        addresses = self._addresses()
+        starts = addresses if len(addresses) == len(self.pieces) else [*map(Tensor.data_ptr, self.pieces)]
+        base = self.pieces[starts.index(lowest := min(starts))]
+        table, unit = _table(tuple([address - lowest for address in addresses]), self.dtype.itemsize, base.device)
         if base.is_cuda and torch.cuda.is_current_stream_capturing():
             _captured[id(table)] = table
-        self._located = base, table, unit
-        return self._located
+        return base, table, Placement(self.count, self.height, self.width, False, unit)
 
     def _addresses(self) -> list[int]:
+        if len(self.pieces) == self.count:
+            return [*map(Tensor.data_ptr, self.pieces)]
         size = self.height * self.width * self.dtype.itemsize
         return [piece.data_ptr() + index * size for piece in self.pieces for index in range(experts_in(piece))]
 

@@ -1,10 +1,15 @@
 """What both kinds of expert require of their operands. Kernels trust these shapes, so they are checked here."""
 
+from collections.abc import Iterable
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
-from .matrices import experts_in
+from .matrices import count_experts
 from .slots import SlotOrder
+
+_kind = attrgetter("shape", "dtype", "device")
 
 
 def check_operands(
@@ -27,7 +32,7 @@ def check_operands(
     (hidden, width), device = w2[0].shape[-2:], w2[0].device
     height = w1[0].shape[-2] if halves is None else halves * width
     expected = [("x", x, (slots.position.shape[0], hidden)), ("weights", weights, tuple(slots.position.shape))]
-    for first, second in zip(w1, w2, strict=True):
+    for first, second in _distinct(w1, w2):
         stack = second.shape[:1] if second.dim() == 3 else ()
         expected += [("w2", second, (*stack, hidden, width)), ("w1", first, (*stack, height, hidden))]
         if second.numel() == 0:
@@ -36,7 +41,7 @@ def check_operands(
             raise TypeError(
                 f"x, w1 and w2 must share a floating dtype, not {x.dtype}, {first.dtype} and {second.dtype}"
             )
-    expected.append(("slots.offsets", slots.offsets, (sum(experts_in(piece) for piece in w2) + 1,)))
+    expected.append(("slots.offsets", slots.offsets, (count_experts(w2) + 1,)))
     for name, value, shape in expected:
         if value.shape != shape:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, but w2 and the slots call for {shape}")
@@ -45,3 +50,11 @@ def check_operands(
     wide = torch.promote_types(x.dtype, torch.float32)
     if weights.dtype != wide:
         raise TypeError(f"weights must be {wide} when x is {x.dtype}, not {weights.dtype}")
+
+
+def _distinct(w1: list[Tensor], w2: list[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
+    """One pair of pieces for each kind of pair. Megatron has a pair for each expert, and they are all alike."""
+    pairs = zip(w1, w2, strict=True)
+    if len(w1) == 1 or torch.compiler.is_compiling():
+        return pairs
+    return dict(zip(zip(map(_kind, w1), map(_kind, w2), strict=True), pairs, strict=True)).values()

@@ -49,7 +49,7 @@ class _SharedExpert(torch.autograd.Function):
         if torch.is_grad_enabled():
             kind = Activation.parse(ctx.activation)
             own, *others = differentiable_gradients(lambda x, w1, w2: kind(x @ w1.T) @ w2.T, (x, w1, w2), grad)
-            return own if grad_x is None else grad_x + own, None, *others, None, None
+            return own if grad_x is None or own is None else grad_x + own, None, *others, None, None
         need_x, _, need_w1, need_w2 = ctx.needs_input_grad[:4]
         with without_autocast(x):
             grad_pre, hidden = library.activate_backward(grad @ w2, pre, ctx.activation, ctx.backend)

@@ -78,7 +78,8 @@ class Transport(nn.Module):
         if own.ticket is not None:
             held = None if kept.loans is None else kept.loans.held
             admitted = Admitted(shape or own.experts.shape[:1], dropped, lost, kept.requested, kept.kept, held)
-            kept = replace(kept, experts=report_admission(own.ticket, kept.experts, admitted))
+            if (reported := report_admission(own.ticket, kept.experts, admitted)) is not kept.experts:  # in a graph
+                kept = replace(kept, experts=reported)
         transfer = self._dispatcher(x).start(x, kept) if kept.loans is None else self._lend(x, kept, experts)
         return transfer if pool is None else _Pooled(transfer, pool)
 

@@ -90,7 +90,7 @@ class Router(nn.Module):
             return self._request(logits, padding, documents, self.given_experts(logits, padding, input_ids))
 
     def logits(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
-        logits = GradientChain.apply(chain, _WideLinear, x, self.weight)
+        logits: Any = GradientChain.apply(chain, _WideLinear, x, self.weight)
         return logits + self.bias if self.options.linear_bias else logits
 
     def given_experts(self, logits: Tensor, padding: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
@@ -100,20 +100,21 @@ class Router(nn.Module):
     def _request(
         self, logits: Tensor, padding: Tensor | None, documents: Documents | None, given: Tensor | None
     ) -> RequestedRoutes:
-        backend = row_backend(self.options, logits) if logits.dtype == torch.float32 else "torch"
+        balancer = self.balancer
+        backend = row_backend(balancer.options, logits) if logits.dtype == torch.float32 else "torch"
         key, rule, context = self.handle.key, self._rule, call_context(self)
 
         def select(values: Tensor) -> Selection:
             return _select(key, values, padding, given, rule.top_k, backend, *context)
 
         if isinstance(self._score, str):
-            anchor = anchor_for(self.balancer, self.training, logits.requires_grad)
+            anchor = anchor_for(balancer, self.training, logits.requires_grad)
             return RequestedRoutes(*FusedRoute.apply(logits, anchor, documents, select, rule, backend))
         # A registered score function has no kernel, so autograd differentiates the weights, as in any other router.
         scores = Scores.of(logits, self._score)
         experts, *_, ticket = select(scores.for_selection().detach())
         weights = (scores.weights(experts.clamp(min=0), rule.normalize) * rule.scale).where(experts >= 0, 0)
-        weights = balanced(self.balancer, ticket, weights, experts, scores, documents, training=self.training)
+        weights = balanced(balancer, ticket, weights, experts, scores, documents, training=self.training)
         return RequestedRoutes(experts, weights, ticket)
 
     def select(
@@ -127,13 +128,14 @@ class Router(nn.Module):
     ) -> Selection:
         """Run the router's kernel on `values [T,N]`: the logits, or a registered function's affinities."""
         balancer, fused = self.balancer, isinstance(self._score, str)
+        options = balancer.options
         call, prepass = balancer.begin_call(self, checkpoints, may_train), balancer.phase is Phase.PREPASS
         if fused:
-            rule = self._rule._replace(mass=balancer.sums_scores, z="z" in self.options.loss_terms)
+            rule = self._rule._replace(mass=balancer.sums_scores, z="z" in options.loss_terms)
         else:
             rule = self._rule._replace(score="topk_softmax")  # This adds the bias to the kernel's input as it is.
-        if self.options.hash_vocab_size:
-            check_table(self.tid2eid, self.options.num_experts)
+        if options.hash_vocab_size:
+            check_table(self.tid2eid, options.num_experts)
         forced = self._forced(call, values, padding, checkpoints.recomputing, prepass)
         forced = given if forced is None else forced
         experts, weights, counts, sums = library.route(values, balancer.bias, padding, forced, *rule, backend)
@@ -148,7 +150,7 @@ class Router(nn.Module):
     def _forced(
         self, call: Call, values: Tensor, padding: Tensor | None, recomputing: bool, prepass: bool
     ) -> Tensor | None:
-        shape = len(values), self._rule.top_k
+        shape = values.shape[0], self._rule.top_k
         if call.experts is not None and call.experts.shape != shape:
             raise ConfigError(
                 f"A recompute has {shape[0]} tokens where its forward had {len(call.experts)}; the checkpointed "

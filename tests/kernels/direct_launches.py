@@ -7,29 +7,34 @@ import itertools
 import sys
 
 import torch
+import triton
 from triton.runtime.jit import JITFunction
 
 from moe_plugin import MoE, MoEConfig, Step
 from moe_plugin_kernels.triton_ops import launch
 from tests.kernels.host_time import stub_kernel, stub_launches
 
-launched, compared = [], []
+launched, compared, hooked = [], [], []
 
 
 def compile_nothing(function, key, _, device, *rest):
-    kernel = stub_kernel(lambda *arguments: launched.append((function.fn, key, arguments[:4], arguments[9:])))
-    return function.device_caches[device][0].setdefault(key, kernel)
+    def run(*arguments):
+        launched.append((function.fn, key, arguments[:6], arguments[9:]))
+        hooked.append(arguments[7] is triton.knobs.runtime.launch_enter_hook)
+
+    return function.device_caches[device][0].setdefault(key, stub_kernel(run))
 
 
 def launch_both_ways(frame, event, _):
     """After each of our launches, repeat it through Triton."""
-    if event == "return" and frame.f_code is launch.launch.__code__:
+    if event == "return" and frame.f_code is launch.Launcher.__call__.__code__:
         given = frame.f_locals
-        given["kernel"][given["grid"]](given["first"], *given["rest"], **given["constants"])
+        launcher = given["self"]
+        launcher.kernel[given["grid"]](*given["arguments"], **launcher.constants)
         (*ours, our_arguments), (*theirs, their_arguments) = launched[-2:]
         assert ours == theirs
         assert all(a is b or a == b for a, b in zip(our_arguments, their_arguments, strict=True))
-        compared.append(bool(given["known"]))
+        compared.append("stream" in given)
 
 
 if __name__ == "__main__":
@@ -45,4 +50,9 @@ if __name__ == "__main__":
             x = torch.zeros(tokens * hidden + shift, dtype=dtype)[shift:].view(tokens, hidden).requires_grad_()
             layer(x).backward(x.detach())
     sys.setprofile(None)
+    # A profiler's hook is handed to every launch.
+    triton.knobs.runtime.launch_enter_hook.add(print)
+    launched.clear(), hooked.clear()
+    layer(x).backward(x.detach())
+    assert launched and all(hooked)
     print(sum(compared), len(compared))

@@ -1,5 +1,7 @@
 """The activation between two library products. With `weights` [S,J] and `slots`, the rows are sorted and weighted."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +10,7 @@ from ..activation import Activation
 from ..slots import SlotOrder
 from .activation import backward, forward
 from .blocks import alternate_columns
-from .launch import launch, row_blocks
+from .launch import Launcher, row_block
 
 
 def activate(pre: Tensor, kind: Activation, weights: Tensor | None = None, slots: SlotOrder | None = None) -> Tensor:
@@ -30,17 +32,17 @@ def activate_backward(
 
     That result is rebuilt in `hidden`, which may be `grad` itself.
     """
-    grad_pre = pre.new_empty(pre.shape)
+    grad_pre = pre.new_empty(*pre.shape)
     partials = _launch(grad, pre, grad_pre, kind, hidden, weights, slots)
     return grad_pre, None if partials is None or slots is None else sum_partials(partials, slots)
 
 
 def sum_partials(partials: Tensor, slots: SlotOrder) -> Tensor:
     """[R,tiles] → [S,J]: each slot's sum over the column tiles, and zero for an unused slot."""
-    out = partials.new_empty(slots.position.shape)
+    out = partials.new_empty(*slots.position.shape)
     if count := out.numel():
-        grid, block = row_blocks(count, 1)
-        launch(_sum_partials, grid, partials, slots.position, out, count, TILES=partials.shape[1], **block)
+        launcher = _summing_launcher(partials.shape[1])
+        launcher(launcher.row_grid(count, 1), partials, slots.position, out, count)
     return out
 
 
@@ -54,13 +56,23 @@ def _launch(
     slots: SlotOrder | None,
 ) -> Tensor | None:
     count, width = hidden.shape
-    grid, block = row_blocks(count, width)
-    partials = None if grad is None or weights is None else weights.new_empty(count, grid[1])
     order, offsets, experts = (None, None, 0) if slots is None else (slots.order, slots.offsets, slots.experts)
+    launcher = _launcher(width, experts, kind)
+    grid = launcher.row_grid(count, width)
+    partials = None if grad is None or weights is None else weights.new_empty(count, grid[1])
     if count:
-        arguments = pre, grad, grad_pre, hidden, weights, order, offsets, partials, count
-        launch(_activate, grid, *arguments, W=width, E=experts, KIND=kind, **block)
+        launcher(grid, pre, grad, grad_pre, hidden, weights, order, offsets, partials, count)
     return partials
+
+
+@functools.cache
+def _launcher(width: int, experts: int, kind: Activation) -> Launcher:
+    return Launcher(_activate, W=width, E=experts, KIND=kind, **row_block(width))
+
+
+@functools.cache
+def _summing_launcher(tiles: int) -> Launcher:
+    return Launcher(_sum_partials, TILES=tiles, **row_block(1))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["weights", "order", "offsets"])

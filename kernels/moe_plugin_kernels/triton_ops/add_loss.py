@@ -1,11 +1,13 @@
 """A loss's arithmetic on `[N]` counts. It is little work, but in torch it takes up to twenty launches."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import OPTIONS, launch, next_power_of_2
+from .launch import Launcher, next_power_of_2
 
 
 def add_loss(
@@ -19,10 +21,14 @@ def add_loss(
     dtype: torch.dtype,
 ) -> Tensor:
     """As its twin, for a gradient in fp32."""
-    out, size = sums.new_empty(sums.shape, dtype=dtype), requested.shape[0]
-    arguments = total, sums, tokens, requested, earlier, factor, out, routes_each and float(routes_each)
-    launch(_add_loss, (1,), *arguments, N=size, SWITCH=sums.dim() == 1, BN=next_power_of_2(size), **OPTIONS)
+    out, launcher = torch.empty_like(sums, dtype=dtype), _launcher(requested.shape[0], sums.dim() == 1)
+    launcher((1,), total, sums, tokens, requested, earlier, factor, out, routes_each and float(routes_each))
     return out
+
+
+@functools.cache
+def _launcher(experts: int, switch: bool) -> Launcher:
+    return Launcher(_add_loss, N=experts, SWITCH=switch, BN=next_power_of_2(experts))
 
 
 @triton.jit(do_not_specialize_on_alignment=["total", "sums", "tokens", "requested", "earlier", "factor"])

@@ -2,10 +2,10 @@
 
 Either way, a load gives zeros outside its group and its matrix, and a store writes nothing there. That is what
 keeps undefined rows out of the results. Offsets are 64-bit, except within a block. Descriptors are built on the host,
-so kernels need no scratch memory and no `triton.set_allocator`.
+so kernels need no scratch memory and no `triton.set_allocator`. A layout is a descriptor for any 16-bit tensor, which a
+`Launcher` puts on each call's, or None for a pointer.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -16,62 +16,48 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation import Activation
-from ..matrices import Matrices
+from ..matrices import Placement
 from .tilings import Tiling
 
 
-def rows_argument(rows: Tensor, tiling: Tiling, height: int, width: int) -> Any:
-    """`rows` [R,W] as `load_rows` and `store_rows` take it."""
-    return _rebased(_ragged(rows.shape[1], rows.stride(0), height, width), rows) if tiling.tma else rows
-
-
-def halves_argument(pre: Tensor, kind: Activation, tiling: Tiling, height: int, width: int) -> tuple[Any, Any]:
-    """The gates and the ups in `pre`, for blocks of `width` activations. Unless they lie apart, `pre` and None."""
-    if kind.interleaved or not kind.gated:
-        return rows_argument(pre, tiling, height, kind.halves * width), None
-    columns = pre.shape[1] // 2
-    ups = rows_argument(pre[:, columns:], tiling, height, width)
-    return _rebased(ups, pre) if tiling.tma else pre, ups
-
-
-def weights_argument(w: Matrices, tiling: Tiling, *, transpose: bool, stack: int = 1) -> Any:
-    """`w` as `load_weights` takes it. Each matrix is cut into `stack` matrices of equal height."""
-    base, table, _ = w.located
+def rows_layout(columns: int, tiling: Tiling, height: int, width: int, stride: int = 0) -> TensorDescriptor | None:
+    """How `load_rows` and `store_rows` take any number of rows of `columns`, in blocks of [height,width]."""
     if not tiling.tma:
-        return base
-    height, width = w.height // stack, w.width
-    block = [stack, tiling.n // stack, tiling.k] if transpose else [1, tiling.k, tiling.n]
-    shape, strides = [w.count * stack, height, width], [height * width, width, 1]
-    if table is None:
-        return _rebased(_descriptor(tuple(shape), tuple(strides), tuple(block)), base)
-    # Two more axes, in steps of 8 · 2^27 and of 8 elements, reach every aligned address after `base`. So one
-    # descriptor serves matrices that lie anywhere, as Triton's ragged descriptor serves every group of rows.
-    return _rebased(_descriptor((2**20, 2**27, stack, *shape[1:]), (2**30, 8, *strides), (1, 1, *block)), base)
-
-
-# Triton checks a descriptor's layout whenever one is made, which costs as much as the launch. So each layout is made
-# once, for any 16-bit tensor. A ragged one does not depend on the number of rows.
-@functools.cache
-def _ragged(columns: int, stride: int, height: int, width: int) -> TensorDescriptor:
-    like = torch.empty_strided((1, columns), (stride, 1), dtype=torch.bfloat16, device="meta")
+        return None
+    like = torch.empty_strided((1, columns), (stride or columns, 1), dtype=torch.bfloat16, device="meta")
     return create_ragged_descriptor(like, [height, width])
 
 
-@functools.cache
-def _descriptor(shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...]) -> TensorDescriptor:
-    return TensorDescriptor(torch.empty(0, dtype=torch.bfloat16, device="meta"), [*shape], [*strides], [*block])
+def gates_and_ups(pre: Tensor, kind: Activation) -> tuple[Tensor, Tensor | None]:
+    """Where the gates and the ups begin in `pre`. Unless they lie apart, `pre` and None."""
+    return pre, pre[:, pre.shape[1] // 2 :] if kind.gated and not kind.interleaved else None
 
 
-def _rebased(layout: TensorDescriptor, base: Tensor) -> TensorDescriptor:
-    """`choose_tiling` has checked that `base` is aligned."""
-    descriptor = object.__new__(TensorDescriptor)
-    vars(descriptor).update(vars(layout), base=base)
-    return descriptor
+def halves_layouts(columns: int, kind: Activation, tiling: Tiling, height: int, width: int) -> tuple[Any, Any]:
+    """Those of `gates_and_ups`, for `columns` activations a row in blocks of `width`."""
+    if kind.interleaved or not kind.gated:
+        return rows_layout(kind.halves * columns, tiling, height, kind.halves * width), None
+    layout = rows_layout(columns, tiling, height, width, stride=2 * columns)
+    return layout, layout
+
+
+def weights_layout(w: Placement, tiling: Tiling, *, transpose: bool, stack: int = 1) -> TensorDescriptor | None:
+    """How `load_weights` takes `w`. Each matrix is cut into `stack` matrices of equal height."""
+    if not tiling.tma:
+        return None
+    height, like = w.height // stack, torch.empty(0, dtype=torch.bfloat16, device="meta")
+    block = [stack, tiling.n // stack, tiling.k] if transpose else [1, tiling.k, tiling.n]
+    strides = [height * w.width, w.width, 1]
+    if w.stacked:
+        return TensorDescriptor(like, [w.experts * stack, height, w.width], strides, block)
+    # Two more axes, in steps of 8 · 2^27 and of 8 elements, reach every aligned address after the base. So one
+    # descriptor serves matrices that lie anywhere, as Triton's ragged descriptor serves every group of rows.
+    return TensorDescriptor(like, [2**20, 2**27, stack, height, w.width], [2**30, 8, *strides], [1, 1, *block])
 
 
 @triton.jit
 def locate(table: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
-    """The elements from the base to an expert's matrix. See `Matrices.located`."""
+    """The elements from the base to an expert's matrix. See `Matrices.locate`."""
     return expert.to(tl.int64) * SIZE if table is None else tl.load(table + expert) * UNIT
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch, next_power_of_2, token_blocks
+from .launch import cdiv, launch, next_power_of_2, token_block
 from .scores import affinities, softmax_over
 
 
@@ -15,10 +15,10 @@ def count_needed_biases(logits: Tensor, bias: Tensor, experts: Tensor, score: st
     counts = logits.new_zeros(size, bins, dtype=torch.int64)
     if tokens:
         lanes = next_power_of_2(size)
-        blocks, block = token_blocks(tokens, lanes)
+        block = token_block(lanes)
         launch(
             _count_needed_biases,
-            (blocks,),
+            (cdiv(tokens, block["BT"]),),
             logits,
             bias,
             experts,

@@ -1,6 +1,6 @@
 """The down projection's backward, with the backward of the route weights and of the activation in its epilogue."""
 
-from dataclasses import replace
+import functools
 
 import torch
 import triton
@@ -8,25 +8,26 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation import Activation
-from ..matrices import Matrices
+from ..matrices import Matrices, Placement
 from ..slots import SlotOrder
 from .activate import sum_partials
 from .activation import backward, fast_backward
 from .blocks import (
     alternate_columns,
-    halves_argument,
+    gates_and_ups,
+    halves_layouts,
     load_rows,
     load_weights,
     locate,
     prefetch_rows,
-    rows_argument,
+    rows_layout,
     split_columns,
     store_rows,
-    weights_argument,
+    weights_layout,
 )
-from .launch import cdiv, launch
+from .launch import Launcher, cdiv
 from .schedule import count_tiles, grid_of, read_tile
-from .tilings import INTERLEAVED_PART, choose_tiling
+from .tilings import INTERLEAVED_PART, Tiling, choose_tiling
 
 
 def down_backward(
@@ -50,36 +51,33 @@ def down_backward(
     if rows == 0 or weights.numel() == 0:
         return grad_pre, hidden, torch.zeros_like(weights)
 
-    base, table, unit = w2.located
+    base, table, placement = w2.locate()
     if candidate == "triton" and (kind.clamp or kind.function == "gelu"):  # These spill in the default tiling.
         candidate = "triton_128x256x64_tma_persistent"
-    tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=unit)
-    if kind.interleaved and tiling.tma:
-        tiling = replace(tiling, parts=tiling.n // INTERLEAVED_PART)
-    column_tiles, block = cdiv(width, tiling.n), (tiling.m, tiling.n // tiling.parts)
-    partials = weights.new_empty(rows, column_tiles)
-    launch(
-        _down_backward,
-        grid_of(slots, tiling, column_tiles),
-        pre,
-        rows_argument(grad_rows, tiling, tiling.m, tiling.k),
-        weights_argument(w2, tiling, transpose=transposed),
-        table,
-        weights,
-        slots.order,
-        schedule,
-        *halves_argument(grad_pre, kind, tiling, *block),
-        rows_argument(hidden, tiling, *block),
-        partials,
-        H=grad_rows.shape[1],
-        WIDTH=width,
-        KIND=kind,
-        TRANSPOSED=transposed,
-        UNIT=unit,
-        PTX=tiling.uses_ptx(pre.dtype),
-        **tiling.arguments(pre.dtype),
-    )
+    tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=placement.unit)
+    partials = weights.new_empty(rows, cdiv(width, tiling.n))
+    launcher = _launcher(tiling, placement, kind, transposed, tiling.uses_ptx(pre.dtype))
+    results = *gates_and_ups(grad_pre, kind), hidden, partials
+    launcher(grid_of(slots, tiling, width), pre, grad_rows, base, table, weights, slots.order, schedule, *results)
     return grad_pre, hidden, sum_partials(partials, slots)
+
+
+@functools.cache
+def _launcher(tiling: Tiling, w2: Placement, kind: Activation, transposed: bool, ptx: bool) -> Launcher:
+    hidden, width = (w2.width, w2.height) if transposed else (w2.height, w2.width)
+    if kind.interleaved and tiling.tma:
+        tiling = tiling._replace(parts=tiling.n // INTERLEAVED_PART)
+    block = tiling.m, tiling.n // tiling.parts
+    gates, ups = halves_layouts(width, kind, tiling, *block)
+    layouts = {
+        "grad_rows": rows_layout(hidden, tiling, tiling.m, tiling.k),
+        "w2": weights_layout(w2, tiling, transpose=transposed),
+        "grad_gates": gates,
+        "grad_ups": ups,
+        "hidden": rows_layout(width, tiling, *block),
+    }
+    sizes = {"H": hidden, "WIDTH": width, "UNIT": w2.unit}
+    return Launcher(_down_backward, layouts, KIND=kind, TRANSPOSED=transposed, PTX=ptx, **sizes, **tiling.constants())
 
 
 @triton.jit(do_not_specialize_on_alignment=["weights", "order"])
@@ -91,7 +89,7 @@ def _down_backward(
     weights: tl.tensor,  # [S,J]
     order: tl.tensor,
     schedule: tl.tensor,
-    grad_gates: tl.tensor,  # as `halves_argument` gives the gradient of `pre`
+    grad_gates: tl.tensor,  # as `gates_and_ups` gives the gradient of `pre`
     grad_ups: tl.tensor,  # likewise
     hidden: tl.tensor,  # [R,I]
     partials: tl.tensor,  # [R,column tiles] fp32: each tile's share of the route weight's gradient

@@ -1,29 +1,30 @@
 """The first product: gathers its rows as it loads them, and applies the activation and the route weight after."""
 
-from dataclasses import replace
+import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..activation import Activation
-from ..matrices import Matrices
+from ..matrices import Matrices, Placement
 from ..slots import SlotOrder
 from .activation import fast_forward, forward
 from .blocks import (
     alternate_columns,
+    gates_and_ups,
     halve_columns,
-    halves_argument,
+    halves_layouts,
     load_weights,
     locate,
-    rows_argument,
+    rows_layout,
     split_columns,
     store_rows,
-    weights_argument,
+    weights_layout,
 )
-from .launch import cdiv, launch
+from .launch import Launcher
 from .schedule import count_tiles, grid_of, read_tile
-from .tilings import INTERLEAVED_PART, choose_tiling
+from .tilings import INTERLEAVED_PART, Tiling, choose_tiling
 
 
 def gate_up(
@@ -39,47 +40,38 @@ def gate_up(
     candidate: str,
 ) -> tuple[Tensor | None, Tensor]:
     """The pre-activations [R,2I] or [R,I], if `keep`, and the weighted activations [R,I]. Spare rows are undefined."""
-    rows, halves = slots.order.shape[0], kind.halves
-    width = (w1.width if transposed else w1.height) // halves
-    pre = x.new_empty(rows, halves * width) if keep else None
-    hidden = x.new_empty(rows, width)
-    base, table, unit = w1.located
-    tiling = choose_tiling("gate_up", candidate, x, base, hidden, unit=unit)
-    if rows == 0 or weights.numel() == 0:
-        return pre, hidden
-
-    if not kind.gated and tiling.tma:  # Each store is staged in shared memory, and would be twice as wide.
-        tiling = replace(tiling, parts=2 * tiling.parts)
-    if kind.interleaved and tiling.tma:
-        tiling = replace(tiling, parts=tiling.n // 2 // INTERLEAVED_PART)
-    block = tiling.m, tiling.n // halves // tiling.parts
-    kept = (None, None) if pre is None else halves_argument(pre, kind, tiling, *block)
-    if transposed and kind.gated and not kind.interleaved:
-        matrices = weights_argument(w1, replace(tiling, n=tiling.n // 2), transpose=False)
-    else:
-        matrices = weights_argument(w1, tiling, transpose=not transposed, stack=1 if kind.interleaved else halves)
-    launch(
-        _gate_up,
-        grid_of(slots, tiling, cdiv(width, tiling.n // halves)),
-        x,
-        weights,
-        matrices,
-        table,
-        b1,
-        slots.order,
-        schedule,
-        *kept,
-        rows_argument(hidden, tiling, *block),
-        H=x.shape[1],
-        WIDTH=width,
-        J=weights.shape[1],
-        KIND=kind,
-        TRANSPOSED=transposed,
-        UNIT=unit,
-        PTX=tiling.uses_ptx(x.dtype),
-        **tiling.arguments(x.dtype),
-    )
+    base, table, placement = w1.locate()
+    rows, height = slots.order.shape[0], w1.width if transposed else w1.height
+    pre = x.new_empty(rows, height) if keep else None
+    hidden = x.new_empty(rows, height // kind.halves)
+    tiling = choose_tiling("gate_up", candidate, x, base, hidden, unit=placement.unit)
+    if rows and weights.numel():
+        launcher = _launcher(tiling, placement, weights.shape[1], kind, keep, transposed, tiling.uses_ptx(x.dtype))
+        kept = (None, None) if pre is None else gates_and_ups(pre, kind)
+        grid = grid_of(slots, tiling, height)
+        launcher(grid, x, weights, base, table, b1, slots.order, schedule, *kept, hidden)
     return pre, hidden
+
+
+@functools.cache
+def _launcher(
+    tiling: Tiling, w1: Placement, per_row: int, kind: Activation, keep: bool, transposed: bool, ptx: bool
+) -> Launcher:
+    halves = kind.halves
+    hidden, width = (w1.height, w1.width // halves) if transposed else (w1.width, w1.height // halves)
+    if not kind.gated and tiling.tma:  # Each store is staged in shared memory, and would be twice as wide.
+        tiling = tiling._replace(parts=2 * tiling.parts)
+    if kind.interleaved and tiling.tma:
+        tiling = tiling._replace(parts=tiling.n // 2 // INTERLEAVED_PART)
+    block = tiling.m, tiling.n // halves // tiling.parts
+    gates, ups = halves_layouts(width, kind, tiling, *block) if keep else (None, None)
+    if transposed and kind.gated and not kind.interleaved:
+        matrices = weights_layout(w1, tiling._replace(n=tiling.n // 2), transpose=False)
+    else:
+        matrices = weights_layout(w1, tiling, transpose=not transposed, stack=1 if kind.interleaved else halves)
+    layouts = {"w1": matrices, "gate_out": gates, "up_out": ups, "hidden": rows_layout(width, tiling, *block)}
+    sizes = {"H": hidden, "WIDTH": width, "J": per_row, "UNIT": w1.unit}
+    return Launcher(_gate_up, layouts, KIND=kind, TRANSPOSED=transposed, PTX=ptx, **sizes, **tiling.constants())
 
 
 @triton.jit(do_not_specialize_on_alignment=["weights", "order"])
@@ -91,7 +83,7 @@ def _gate_up(
     b1: tl.tensor,  # [E,2I] or [E,I], or None
     order: tl.tensor,
     schedule: tl.tensor,
-    gate_out: tl.tensor,  # as `halves_argument` gives the pre-activations, or None
+    gate_out: tl.tensor,  # as `gates_and_ups` gives the pre-activations, or None
     up_out: tl.tensor,  # likewise
     hidden: tl.tensor,  # [R,I]
     H: tl.constexpr,

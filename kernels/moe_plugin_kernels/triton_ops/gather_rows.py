@@ -1,19 +1,26 @@
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..slots import SlotOrder
-from .launch import launch, row_blocks
+from .launch import Launcher, row_block
 
 
 def gather_rows(x: Tensor, slots: SlotOrder) -> Tensor:
     """[S,W] → [R,W]: sorted row r is row order[r] // J of x. Spare rows are undefined."""
-    out = x.new_empty(slots.order.shape[0], x.shape[1])
-    if out.numel() and slots.position.numel():
-        grid, block = row_blocks(*out.shape)
-        sizes = {"W": x.shape[1], "J": slots.position.shape[1], "E": slots.experts}
-        launch(_gather_rows, grid, x, slots.order, slots.offsets, out, **sizes, **block)
+    count, width = slots.order.shape[0], x.shape[1]
+    out = x.new_empty(count, width)
+    if count and width and slots.position.numel():
+        launcher = _launcher(width, slots.position.shape[1], slots.experts)
+        launcher(launcher.row_grid(count, width), x, slots.order, slots.offsets, out)
     return out
+
+
+@functools.cache
+def _launcher(width: int, per_row: int, experts: int) -> Launcher:
+    return Launcher(_gather_rows, W=width, J=per_row, E=experts, **row_block(width))
 
 
 @triton.jit(do_not_specialize_on_alignment=["order", "offsets"])

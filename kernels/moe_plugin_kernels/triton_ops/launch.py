@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -26,7 +25,7 @@ INLINE_PTX = not triton.knobs.runtime.interpret
 ROUTING_PROGRAMS = 1024
 SORTING_PROGRAMS = 512
 
-_compiled: dict[tuple[Any, ...], tuple[CompiledKernel, list[Any]]] = {}  # each with its constants in order
+_launchers: dict[tuple[Any, ...], "Launcher"] = {}
 
 
 @functools.cache
@@ -46,53 +45,82 @@ def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def row_blocks(rows: int, width: int) -> tuple[tuple[int, int], dict[str, Any]]:
-    """The grid and the block for kernels that only move rows. Narrow rows go many to a program."""
+def row_block(width: int) -> dict[str, Any]:
+    """The block of kernels that only move rows. Narrow rows go many to a program."""
     columns = min(next_power_of_2(width), 512)
-    height = min(2048 // columns, 256)
-    return (cdiv(rows, height), cdiv(width, columns)), {"BR": height, "BC": columns, **OPTIONS}
+    return {"BR": min(2048 // columns, 256), "BC": columns}
 
 
-def token_blocks(tokens: int, lanes: int, elements: int = 1024) -> tuple[int, dict[str, Any]]:
-    """The number of blocks, and the block, for kernels that hold all `lanes` experts of each token in registers."""
+def token_block(lanes: int, elements: int = 1024) -> dict[str, Any]:
+    """The block of kernels that hold all `lanes` experts of each token in registers."""
     height = min(max(elements // lanes, 1), 128)
-    warps = min(max(height * lanes // 256, 4), 16)
-    return cdiv(tokens, height), {"BT": height, "num_warps": warps, **OPTIONS}
+    return {"BT": height, "num_warps": min(max(height * lanes // 256, 4), 16)}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any) -> None:
-    """Run `kernel` on the device of its first argument. Pass its compile-time constants by name, and only those.
+class Launcher:
+    """A kernel with its compile-time constants. Callers cache it, so that a step does not work those out again.
 
     Triton binds and classifies all arguments anew in each call. So only the first call of a kind goes that way, and
     later ones go straight to the compiled kernel that it returned.
+
+    Args:
+        layouts: by name, the arguments that the kernel takes as TMA descriptors. Calls give their base tensors, which
+            must be aligned. Triton checks a layout whenever a descriptor is made, which costs as much as the launch.
     """
-    device = first.get_device()
-    if first.is_cuda and device != torch.cuda.current_device():
-        with torch.cuda.device(device):  # Triton launches on the current device, wherever its arguments are.
-            launch(kernel, grid, first, *rest, **constants)
-        return
-    # Most arguments are aligned tensors, for which a call would cost more than the answer.
-    kinds = [a.dtype if type(a) is Tensor and a.data_ptr() % 16 == 0 else _kind(a) for a in (first, *rest)]
-    key = kernel.fn, device, *constants, *constants.values(), *kinds
-    if known := _compiled.get(key):
-        compiled, values = known
-        compiled[(*grid, 1, 1)[:3]](first, *rest, *values)
-        return
-    if first.is_cpu and not triton.knobs.runtime.interpret:
-        raise RuntimeError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1; use backend='torch' on a CPU")
-    compiled = kernel[grid](first, *rest, **constants)
-    # The interpreter compiles nothing, and on AMD's GPUs Triton also specialises on a tensor's size.
-    if isinstance(compiled, CompiledKernel) and not torch.version.hip:
-        _compiled[key] = compiled, [constants[name] for name in kernel.arg_names[1 + len(rest) :]]
+
+    def __init__(self, kernel: Any, layouts: dict[str, Any] | None = None, /, **constants: Any) -> None:
+        self.kernel, self.constants = kernel, constants | OPTIONS
+        names = kernel.arg_names
+        self._values = [constants[name] for name in names if name in constants]
+        self._layouts = [(names.index(name), vars(layout)) for name, layout in (layouts or {}).items() if layout]
+        self._compiled: dict[tuple[Any, ...], CompiledKernel] = {}
+
+    def row_grid(self, rows: int, width: int) -> tuple[int, int]:
+        """For a kernel with a `row_block`."""
+        return -(-rows // self.constants["BR"]), -(-width // self.constants["BC"])
+
+    def __call__(self, grid: tuple[int, ...], *given: Any) -> None:
+        """Run the kernel on the device of its first argument."""
+        first = given[0]
+        device = first.get_device()
+        if first.is_cuda and device != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current device, wherever its arguments are.
+                self(grid, *given)
+            return
+        kinds = [device]  # All that Triton may specialise the kernel on.
+        for value in given:
+            if value is None:
+                kinds.append(None)
+            elif type(value) is int:
+                kinds.append((value == 1, value % 16 == 0, value >> 31))
+            elif type(value) is float:
+                kinds.append(float)
+            else:
+                kinds.append((value.dtype, "unaligned") if value.data_ptr() % 16 else value.dtype)
+        arguments = [*given]
+        for place, layout in self._layouts:
+            arguments[place] = descriptor = object.__new__(TensorDescriptor)
+            descriptor.__dict__ = {**layout, "base": given[place]}
+        compiled, hook = self._compiled.get(key := (*kinds,)), triton.knobs.runtime.launch_enter_hook
+        if compiled is None or getattr(hook, "calls", hook):  # A direct launch would not call a profiler's hooks.
+            self._through_triton(grid, arguments, key)
+            return
+        x, y, z = (*grid, 1, 1)[:3]
+        stream, hooks = triton.runtime.driver.active.get_current_stream(device), (None, None, None)
+        compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._values)
+
+    def _through_triton(self, grid: tuple[int, ...], arguments: list[Any], key: tuple[Any, ...]) -> None:
+        if arguments[0].is_cpu and not triton.knobs.runtime.interpret:
+            raise RuntimeError(
+                "backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1; use backend='torch' on a CPU"
+            )
+        compiled = self.kernel[grid](*arguments, **self.constants)
+        # The interpreter compiles nothing, and on AMD's GPUs Triton also specialises on a tensor's size.
+        if isinstance(compiled, CompiledKernel) and not torch.version.hip:
+            self._compiled[key] = compiled
 
 
-def _kind(argument: Any) -> Any:
-    """All that Triton may specialise a kernel on."""
-    kind = type(argument)
-    if kind is int:
-        return argument == 1, argument % 16 == 0, argument >> 31
-    if kind is TensorDescriptor:
-        return argument.base.dtype, *argument.block_shape
-    if argument is None or kind is float:
-        return kind
-    return argument.dtype, argument.data_ptr() % 16 == 0
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Run `kernel` through a `Launcher` for these `constants`."""
+    key = kernel.fn, *constants, *constants.values()
+    (_launchers.get(key) or _launchers.setdefault(key, Launcher(kernel, **constants)))(grid, *arguments)

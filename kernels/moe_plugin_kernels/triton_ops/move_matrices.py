@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..matrices import Matrices
-from .launch import OPTIONS, cdiv, launch, next_power_of_2
+from .launch import cdiv, launch, next_power_of_2
 
 BLOCK = 4096
 PROGRAMS = 64  # for one matrix
@@ -32,16 +32,16 @@ def clear_matrices(stack: Tensor, wanted: Tensor) -> None:
 
 
 def _move(own: Matrices, addresses: Tensor, wanted: Tensor, start: int, dtype: torch.dtype, push: bool) -> None:
-    (base, table, unit), ranks = own.located, len(wanted)
+    (base, table, placement), ranks = own.locate(), len(wanted)
     grid, block = _blocks(own.count, own.height * own.width)
-    constants = {"THEIRS": getattr(tl, str(dtype).removeprefix("torch.")), "UNIT": unit, "PUSH": push}
+    constants = {"THEIRS": getattr(tl, str(dtype).removeprefix("torch.")), "UNIT": placement.unit, "PUSH": push}
     sizes = {"P": ranks, "BP": next_power_of_2(ranks), "E": own.count}
     launch(_move_matrices, grid, base, table, addresses, wanted, start, **constants, **sizes, **block)
 
 
 def _blocks(count: int, size: int) -> tuple[tuple[int, int], dict[str, Any]]:
     block = min(next_power_of_2(size), BLOCK)
-    return (min(cdiv(size, block), PROGRAMS), count), {"SIZE": size, "B": block, **OPTIONS}
+    return (min(cdiv(size, block), PROGRAMS), count), {"SIZE": size, "B": block}
 
 
 @triton.jit(do_not_specialize=["start"], do_not_specialize_on_alignment=["table", "addresses", "wanted"])

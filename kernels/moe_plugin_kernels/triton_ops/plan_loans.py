@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import OPTIONS, launch, next_power_of_2
+from .launch import launch, next_power_of_2
 
 
 def plan_loans(demand: Tensor, nodes: Tensor, budget: int, same_node: int) -> tuple[Tensor, Tensor]:
     (ranks, experts), lenders, borrowed = demand.shape, torch.empty_like(nodes), torch.empty_like(demand)
     sizes = {"P": ranks, "E": experts, "BP": next_power_of_2(ranks), "BE": next_power_of_2(experts)}
     warps = min(max(sizes["BP"] * sizes["BE"] // 512, 1), 16)
-    launch(_plan_loans, (1,), demand, nodes, lenders, borrowed, budget, same_node, **sizes, num_warps=warps, **OPTIONS)
+    launch(_plan_loans, (1,), demand, nodes, lenders, borrowed, budget, same_node, **sizes, num_warps=warps)
     return lenders, borrowed
 
 

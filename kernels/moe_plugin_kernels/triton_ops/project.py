@@ -1,16 +1,18 @@
 """The products that lead back to the rows of x: the down projection, and the gradient of x."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..matrices import Matrices
+from ..matrices import Matrices, Placement
 from ..slots import SlotOrder
-from .blocks import load_rows, load_weights, locate, rows_argument, split_columns, store_rows, weights_argument
-from .launch import cdiv, launch, row_blocks
+from .blocks import load_rows, load_weights, locate, rows_layout, split_columns, store_rows, weights_layout
+from .launch import Launcher, row_block
 from .schedule import count_tiles, grid_of, read_tile
 from .sum_rows import sum_rows
-from .tilings import choose_tiling
+from .tilings import Tiling, choose_tiling
 
 
 def project(
@@ -33,28 +35,31 @@ def project(
     # With one slot a row there is nothing to sum, and the epilogue writes each product to its final place.
     scatter = per_row == 1 and addend is None
     out = rows.new_empty(count if scatter else rows.shape[0], width)
-    base, table, unit = w.located
-    tiling = choose_tiling("project", candidate, rows, base, out, unit=unit)
-    launch(
-        _project,
-        grid_of(slots, tiling, cdiv(width, tiling.n)),
-        schedule,
-        rows_argument(rows, tiling, tiling.m, tiling.k),
-        weights_argument(w, tiling, transpose=transpose),
-        table,
-        slots.order if scatter else None,
-        out if scatter else rows_argument(out, tiling, tiling.m, tiling.n // tiling.parts),
-        K=rows.shape[1],
-        N=width,
-        TRANSPOSE=transpose,
-        UNIT=unit,
-        **tiling.arguments(rows.dtype),
-    )
+    base, table, placement = w.locate()
+    tiling = choose_tiling("project", candidate, rows, base, out, unit=placement.unit)
+    launcher = _launcher(tiling, placement, transpose, scatter)
+    launcher(grid_of(slots, tiling, width), schedule, rows, base, table, slots.order if scatter else None, out)
     if not scatter:
         return sum_rows(out, slots, addend)
-    grid, block = row_blocks(count, width)
-    launch(_zero_unused, grid, slots.position, out, count, W=width, **block)
+    launcher = _zeroing_launcher(width)
+    launcher(launcher.row_grid(count, width), slots.position, out, count)
     return out
+
+
+@functools.cache
+def _launcher(tiling: Tiling, w: Placement, transpose: bool, scatter: bool) -> Launcher:
+    depth, width = (w.width, w.height) if transpose else (w.height, w.width)
+    layouts = {
+        "rows": rows_layout(depth, tiling, tiling.m, tiling.k),
+        "w": weights_layout(w, tiling, transpose=transpose),
+        "out": None if scatter else rows_layout(width, tiling, tiling.m, tiling.n // tiling.parts),
+    }
+    return Launcher(_project, layouts, K=depth, N=width, TRANSPOSE=transpose, UNIT=w.unit, **tiling.constants())
+
+
+@functools.cache
+def _zeroing_launcher(width: int) -> Launcher:
+    return Launcher(_zero_unused, W=width, **row_block(width))
 
 
 @triton.jit(do_not_specialize_on_alignment=["order"])

@@ -1,9 +1,11 @@
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch, row_blocks
+from .launch import Launcher, row_block
 from .sum_rows import sum_type
 
 
@@ -22,23 +24,14 @@ def pull_rows(
     count, per_row = row.shape
     out = torch.empty(count, width, dtype=dtype, device=row.device)
     if count:
-        grid, block = row_blocks(count, width)
-        launch(
-            _pull_rows,
-            grid,
-            addresses,
-            rank,
-            row,
-            addend,
-            out,
-            start,
-            count,
-            W=width,
-            J=per_row,
-            SUM=sum_type(dtype),
-            **block,
-        )
+        launcher = _launcher(width, per_row, dtype)
+        launcher(launcher.row_grid(count, width), addresses, rank, row, addend, out, start, count)
     return out
+
+
+@functools.cache
+def _launcher(width: int, per_row: int, dtype: torch.dtype) -> Launcher:
+    return Launcher(_pull_rows, W=width, J=per_row, SUM=sum_type(dtype), **row_block(width))
 
 
 @triton.jit(do_not_specialize=["start", "count"], do_not_specialize_on_alignment=["addresses", "rank", "row"])

@@ -1,5 +1,8 @@
 """The router from its logits on, in one pass over them. A second, small kernel adds up the programs' sums in order."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from ..rule import Rule
 from . import launch
-from .launch import OPTIONS, cdiv, next_power_of_2, token_blocks
+from .launch import Launcher, cdiv, next_power_of_2, token_block
 from .scores import affinities, log_affinities, softmax_over
 
 # Below the key of every float.
@@ -24,26 +27,23 @@ def route(
     if tokens == 0:
         return experts, weights, counts.zero_(), sums.zero_()
 
-    groups = rule.num_groups if rule.group_top_k < rule.num_groups else 1
-    lanes = {"BG": next_power_of_2(groups), "BS": next_power_of_2(size // groups)}
-    blocks, block = token_blocks(tokens, lanes["BG"] * lanes["BS"])
+    selecting, adding = _launchers(size, rule)
+    blocks = cdiv(tokens, selecting.constants["BT"])
     programs = min(blocks, launch.ROUTING_PROGRAMS)
     partials = sums.new_empty(programs, 2 * size + 3)
+    selecting((programs,), logits, bias, padding, forced, experts, weights, partials, tokens, blocks, float(rule.scale))
+    adding((cdiv(2 * size + 3, 8),), partials, counts, sums, programs)
+    return experts, weights, counts, sums
+
+
+@functools.cache
+def _launchers(size: int, rule: Rule) -> tuple[Launcher, Launcher]:
+    groups = rule.num_groups if rule.group_top_k < rule.num_groups else 1
+    lanes: dict[str, Any] = {"BG": next_power_of_2(groups), "BS": next_power_of_2(size // groups)}
     # Left to itself, ptxas spills at 384 experts to stay at 96 registers. Narrow routers can need more than 128.
-    registers = {"maxnreg": 128} if size > 256 and not torch.version.hip else {}
-    launch.launch(
+    registers: dict[str, Any] = {"maxnreg": 128} if size > 256 and not torch.version.hip else {}
+    selecting = Launcher(
         _route,
-        (programs,),
-        logits,
-        bias,
-        padding,
-        forced,
-        experts,
-        weights,
-        partials,
-        tokens,
-        blocks,
-        float(rule.scale),
         N=size,
         K=rule.top_k,
         SCORE=rule.score,
@@ -55,13 +55,10 @@ def route(
         Z=rule.z,
         BK=next_power_of_2(rule.top_k),
         **lanes,
-        **block,
+        **token_block(lanes["BG"] * lanes["BS"]),
         **registers,
     )
-    launch.launch(
-        _add_partials, (cdiv(2 * size + 3, 8),), partials, counts, sums, programs, N=size, BP=256, BC=8, **OPTIONS
-    )
-    return experts, weights, counts, sums
+    return selecting, Launcher(_add_partials, N=size, BP=256, BC=8)
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks"], do_not_specialize_on_alignment=["bias", "padding", "forced"])

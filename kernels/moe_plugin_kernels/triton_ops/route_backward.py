@@ -1,11 +1,13 @@
 """The router's backward: the task's gradient and the losses', in one pass that rebuilds the scores."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..rule import Rule
-from .launch import launch, next_power_of_2, token_blocks
+from .launch import Launcher, cdiv, next_power_of_2, token_block
 from .scores import affinities, log_affinities, log_slopes, softmax_over
 
 
@@ -13,30 +15,20 @@ def route_backward(
     logits: Tensor, experts: Tensor, by_weights: Tensor, by_scores: Tensor | None, by_z: Tensor | None, rule: Rule
 ) -> Tensor:
     """As its twin, on fp32 logits."""
-    (tokens, size), out = logits.shape, logits.new_empty(logits.shape)
+    tokens, size = logits.shape
+    out = logits.new_empty(tokens, size)
     if tokens:
-        lanes = next_power_of_2(size)
-        blocks, block = token_blocks(tokens, lanes)
-        launch(
-            _route_backward,
-            (blocks,),
-            logits,
-            experts,
-            by_weights,
-            by_scores,
-            by_z,
-            out,
-            tokens,
-            float(rule.scale),
-            N=size,
-            K=experts.shape[1],
-            SCORE=rule.score,
-            NORMALIZE=rule.normalize,
-            BY_TOKEN=by_scores is not None and by_scores.dim() == 2,
-            BN=lanes,
-            **block,
-        )
+        by_token = by_scores is not None and by_scores.dim() == 2
+        launcher = _launcher(size, experts.shape[1], rule.score, rule.normalize, by_token)
+        grid = (cdiv(tokens, launcher.constants["BT"]),)
+        launcher(grid, logits, experts, by_weights, by_scores, by_z, out, tokens, float(rule.scale))
     return out
+
+
+@functools.cache
+def _launcher(experts: int, top_k: int, score: str, normalize: bool, by_token: bool) -> Launcher:
+    lanes, rule = next_power_of_2(experts), {"K": top_k, "SCORE": score, "NORMALIZE": normalize}
+    return Launcher(_route_backward, N=experts, BY_TOKEN=by_token, BN=lanes, **rule, **token_block(lanes))
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["experts", "by_weights", "by_z"])

@@ -6,24 +6,33 @@ tiles of 64 and of 128 rows: their number, then (expert, first row, rows left in
 Entries past the end of a list are undefined.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..slots import SlotOrder, most_tiles, schedule_shape
-from .launch import OPTIONS, launch, next_power_of_2
+from .launch import Launcher, next_power_of_2
 from .tilings import Tiling
 
 
 def schedule_tiles(slots: SlotOrder) -> Tensor:
     experts = slots.experts
-    schedule = slots.offsets.new_empty(schedule_shape(slots.order.shape[0], experts))
-    launch(_schedule, (experts,), slots.offsets, schedule, E=experts, BE=next_power_of_2(experts), **OPTIONS)
+    schedule = slots.offsets.new_empty(*schedule_shape(slots.order.shape[0], experts))
+    _launcher(experts)((experts,), slots.offsets, schedule)
     return schedule
 
 
-def grid_of(slots: SlotOrder, tiling: Tiling, column_tiles: int) -> tuple[int]:
-    return tiling.grid(most_tiles(slots.order.shape[0], slots.experts, tiling.m) * column_tiles, slots.order.device)
+@functools.cache
+def _launcher(experts: int) -> Launcher:
+    return Launcher(_schedule, E=experts, BE=next_power_of_2(experts))
+
+
+def grid_of(slots: SlotOrder, tiling: Tiling, columns: int) -> tuple[int]:
+    """For a product that gives each sorted row so many `columns`."""
+    order = slots.order
+    return tiling.grid(most_tiles(order.shape[0], slots.experts, tiling.m) * -(-columns // tiling.n), order.device)
 
 
 @triton.jit(do_not_specialize_on_alignment=["offsets"])

@@ -4,7 +4,7 @@ Each program owns one stretch of the slots and counts its experts. A prefix sum 
 totals, tell each program where its slots of each expert begin, and it then numbers them in order.
 """
 
-from typing import Any
+import functools
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..slots import SlotOrder
 from . import launch
-from .launch import OPTIONS, cdiv, next_power_of_2, token_blocks
+from .launch import Launcher, cdiv, next_power_of_2, token_block
 
 
 def count_slots(experts: Tensor, num_experts: int) -> Tensor:
@@ -25,30 +25,34 @@ def count_slots(experts: Tensor, num_experts: int) -> Tensor:
 
 def sort_slots(experts: Tensor, num_experts: int, rows: int) -> SlotOrder:
     """Sort the slots of `experts` [S,J] stably. Slots that sort past `rows` are missing from the order."""
-    order, position, offsets = (
-        experts.new_empty(shape, dtype=torch.int32) for shape in (rows, experts.shape, num_experts + 1)
-    )
-    if experts.numel() == 0:
+    order, position = experts.new_empty(rows, dtype=torch.int32), experts.new_empty(*experts.shape, dtype=torch.int32)
+    offsets, count = order.new_empty(num_experts + 1), experts.numel()
+    if count == 0:
         return SlotOrder(order, position, offsets.zero_())
-    totals, table, each, block = _histogram(experts, num_experts)
-    arguments = experts, table, totals, order, position, offsets, rows, experts.numel(), each
-    launch.launch(_place_slots, table.shape[:1], *arguments, **block)
+    totals, table, each, placing = _histogram(experts, num_experts)
+    placing((table.shape[0],), experts, table, totals, order, position, offsets, rows, count, each)
     return SlotOrder.unchecked(order, position, offsets)
 
 
-def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, int, dict[str, Any]]:
-    """Each expert's slots `[E]`, those before each stretch `[programs,E]`, the blocks in a stretch, and the block."""
-    lanes = next_power_of_2(num_experts)
-    blocks, block = token_blocks(experts.numel(), lanes, elements=2048)
+def _histogram(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, int, Launcher]:
+    """Each expert's slots `[E]`, those before each stretch `[programs,E]`, a stretch's blocks, and the last kernel."""
+    (counting, scanning, placing), count = _launchers(num_experts, launch.SORTING_PROGRAMS), experts.numel()
+    blocks = cdiv(count, counting.constants["BT"])
     each = cdiv(blocks, launch.SORTING_PROGRAMS)
     programs = cdiv(blocks, each)
     table = experts.new_empty(programs, num_experts, dtype=torch.int32)
     totals = experts.new_empty(num_experts, dtype=torch.int64)
-    block |= {"E": num_experts, "BE": lanes}
-    launch.launch(_count_slots, (programs,), experts, table, experts.numel(), each, **block)
-    scan = {"E": num_experts, "BP": launch.SORTING_PROGRAMS, "BE": 8, **OPTIONS}
-    launch.launch(_scan_counts, (cdiv(num_experts, 8),), table, totals, programs, **scan)
-    return totals, table, each, block
+    counting((programs,), experts, table, count, each)
+    scanning((cdiv(num_experts, 8),), table, totals, programs)
+    return totals, table, each, placing
+
+
+@functools.cache
+def _launchers(experts: int, programs: int) -> tuple[Launcher, Launcher, Launcher]:
+    lanes = next_power_of_2(experts)
+    block = token_block(lanes, elements=2048) | {"E": experts, "BE": lanes}
+    scanning = Launcher(_scan_counts, E=experts, BP=programs, BE=8)
+    return Launcher(_count_slots, **block), scanning, Launcher(_place_slots, **block)
 
 
 @triton.jit

@@ -1,10 +1,12 @@
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..slots import SlotOrder
-from .launch import launch, row_blocks
+from .launch import Launcher, row_block
 
 
 def sum_rows(rows: Tensor, slots: SlotOrder, addend: Tensor | None = None) -> Tensor:
@@ -13,11 +15,14 @@ def sum_rows(rows: Tensor, slots: SlotOrder, addend: Tensor | None = None) -> Te
     if rows.numel() == 0 or count * per_row == 0:
         return rows.new_zeros(count, width) if addend is None else addend.clone()
     out = rows.new_empty(count, width)
-    grid, block = row_blocks(count, width)
-    launch(
-        _sum_rows, grid, rows, slots.position, addend, out, count, W=width, J=per_row, SUM=sum_type(rows.dtype), **block
-    )
+    launcher = _launcher(width, per_row, rows.dtype)
+    launcher(launcher.row_grid(count, width), rows, slots.position, addend, out, count)
     return out
+
+
+@functools.cache
+def _launcher(width: int, per_row: int, dtype: torch.dtype) -> Launcher:
+    return Launcher(_sum_rows, W=width, J=per_row, SUM=sum_type(dtype), **row_block(width))
 
 
 def sum_type(dtype: torch.dtype) -> tl.dtype:

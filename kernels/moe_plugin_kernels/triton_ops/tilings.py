@@ -1,7 +1,6 @@
 """The Triton candidates of each operation. They come from reading the compiled code, and the tuner times them."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +8,7 @@ from torch import Tensor
 from . import launch
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A program computes an m × n tile of the result, k terms at a time."""
 
     m: int
@@ -24,6 +22,7 @@ class Tiling:
     # A persistent program takes every n-th tile. Otherwise each tile has a program, and the GPU deals those out to
     # whichever multiprocessors are free, so that one which NCCL holds delays nothing.
     persistent: bool = False
+    tf32: bool = False
 
     @property
     def name(self) -> str:
@@ -37,24 +36,21 @@ class Tiling:
         """`tiles` is a bound on their number."""
         return (min(tiles, launch.hardware(device).multiprocessors * self.resident) if self.persistent else tiles,)
 
-    def arguments(self, dtype: torch.dtype) -> dict[str, Any]:
-        # Unlike allow_tf32, fp32_precision can be read whichever of torch's two interfaces set it.
-        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    def constants(self) -> dict[str, Any]:
         return {
             "BM": self.m,
             "BN": self.n,
             "BK": self.k,
             "PARTS": self.parts,
             "TMA": self.tma,
-            "PRECISION": "tf32" if tf32 else "ieee",
+            "PRECISION": "tf32" if self.tf32 else "ieee",
             "num_warps": self.warps,
             "num_stages": self.stages,
-            **launch.OPTIONS,
         }
 
 
 def _named(*tilings: Tiling, persistent: bool = True) -> dict[str, Tiling]:
-    variants = [replace(tiling, persistent=flag) for tiling in tilings for flag in {persistent, False}]
+    variants = [tiling._replace(persistent=flag) for tiling in tilings for flag in {persistent, False}]
     return {tiling.name: tiling for tiling in variants}
 
 
@@ -70,10 +66,10 @@ _POINTERS = Tiling(128, 128, 32, warps=8, stages=4, parts=2), PORTABLE
 INTERLEAVED_PART = 16
 
 TILINGS = {
-    "gate_up": _named(replace(_WIDE, parts=1), replace(_PAIRED, parts=2), *_POINTERS),
+    "gate_up": _named(_WIDE._replace(parts=1), _PAIRED._replace(parts=2), *_POINTERS),
     "project": _named(_WIDE, _PAIRED, *_POINTERS),
-    "down_backward": _named(replace(_WIDE, parts=8), replace(_PAIRED, parts=8), *_POINTERS),
-    "weight_grad": _named(replace(_WIDE, parts=4), _PAIRED, *_POINTERS, persistent=False),
+    "down_backward": _named(_WIDE._replace(parts=8), _PAIRED._replace(parts=8), *_POINTERS),
+    "weight_grad": _named(_WIDE._replace(parts=4), _PAIRED, *_POINTERS, persistent=False),
 }
 # What the candidate "triton" means on Hopper.
 HOPPER = {
@@ -95,16 +91,17 @@ def choose_tiling(operation: str, candidate: str, *operands: Tensor, unit: int =
 
     `operands` are all the tensors that the product would address through TMA, and `unit` is that of its matrices.
     """
-    first = operands[0]
-    if first.dtype == torch.float32:
-        return PORTABLE_FP32
-    if first.dtype not in (torch.bfloat16, torch.float16):
-        raise TypeError(f"the Triton experts take bfloat16, float16 or float32, not {first.dtype}; use backend='torch'")
+    dtype = operands[0].dtype
+    if dtype == torch.float32:
+        # Unlike allow_tf32, fp32_precision can be read whichever of torch's two interfaces set it.
+        return PORTABLE_FP32._replace(tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise TypeError(f"the Triton experts take bfloat16, float16 or float32, not {dtype}; use backend='torch'")
     tiling = HOPPER[operation] if candidate == "triton" else TILINGS[operation][candidate]
-    usable = launch.hardware(first.device).hopper or not tiling.tma
-    return tiling if usable and unit == 8 and all(map(_aligned, operands)) else PORTABLE
-
-
-def _aligned(operand: Tensor) -> bool:
-    shape = operand.shape
-    return operand.data_ptr() % 16 == 0 and shape[-1] % 8 == 0 and shape[0] <= 2**30  # a ragged descriptor's limit
+    if unit != 8 or (tiling.tma and not launch.hardware(operands[0].device).hopper):
+        return PORTABLE
+    for operand in operands:
+        shape = operand.shape
+        if operand.data_ptr() % 16 or shape[-1] % 8 or shape[0] > 2**30:  # a ragged descriptor's limit
+            return PORTABLE
+    return tiling

@@ -1,15 +1,17 @@
 """The weight gradients, which reduce over each expert's rows. One program owns each tile of the result."""
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..matrices import Matrices
+from ..matrices import Matrices, Placement
 from ..slots import SlotOrder
-from .blocks import load_rows, locate, rows_argument, split_columns
-from .launch import cdiv, launch
+from .blocks import load_rows, locate, rows_layout, split_columns
+from .launch import Launcher, cdiv
 from .schedule import expert_by_load, tile_coordinates
-from .tilings import choose_tiling
+from .tilings import Tiling, choose_tiling
 
 
 def weight_grad(
@@ -31,25 +33,20 @@ def weight_grad(
             piece.zero_()
         return
     tiling = choose_tiling("weight_grad", candidate, grad, rows)
-    base, table, unit = out.located
-    launch(
-        _weight_grad,
-        # Tiles differ in cost with their expert's load, so the hardware deals them out, the heaviest expert's first.
-        (cdiv(out.height, tiling.m) * cdiv(out.width, tiling.n), slots.experts),
-        base,
-        table,
-        rows_argument(grad, tiling, tiling.k, tiling.m),
-        rows_argument(rows, tiling, tiling.k, tiling.n),
-        slots.offsets,
-        schedule,
-        lowest,
-        out.count,
-        M=out.height,
-        N=out.width,
-        ACCUMULATE=add,
-        UNIT=unit,
-        **tiling.arguments(rows.dtype),
-    )
+    base, table, placement = out.locate()
+    # Tiles differ in cost with their expert's load, so the hardware deals them out, the heaviest expert's first.
+    grid = cdiv(out.height, tiling.m) * cdiv(out.width, tiling.n), slots.experts
+    _launcher(tiling, placement, add)(grid, base, table, grad, rows, slots.offsets, schedule, lowest, out.count)
+
+
+@functools.cache
+def _launcher(tiling: Tiling, out: Placement, add: bool) -> Launcher:
+    layouts = {
+        "grad": rows_layout(out.height, tiling, tiling.k, tiling.m),
+        "rows": rows_layout(out.width, tiling, tiling.k, tiling.n),
+    }
+    sizes = {"M": out.height, "N": out.width, "UNIT": out.unit}
+    return Launcher(_weight_grad, layouts, ACCUMULATE=add, **sizes, **tiling.constants())
 
 
 @triton.jit(do_not_specialize=["lowest", "experts"], do_not_specialize_on_alignment=["offsets"])

@@ -18,6 +18,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
 from moe_plugin.backend import choose_kernels, shape_of
+from moe_plugin.compat import children_named, parameters_named
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.protocol import Work
 from moe_plugin.errors import ConfigError
@@ -49,6 +50,7 @@ class PluginExperts(nn.Module):
         super().__init__(count, config, **stock)
         self.options, self.handle = options, Handle(self)
         self._built, self._layout_checked = self._linears(), False
+        self._descendants = list(self.modules())[1:]
         self._delayed: list[Callable[[], object]] = []
         self._after_delayed: list[Callable[[], None]] = []
         # Transformer Engine's mark, by which DDP waits for `backward_dw`. A replayed graph would not get that far.
@@ -61,19 +63,19 @@ class PluginExperts(nn.Module):
     def _linears(self) -> list[nn.Module]:
         raise NotImplementedError
 
-    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
-        """Each local expert's "weight" or "bias" in a linear module."""
+    def _parameters_of(self, number: int, kind: str) -> list[Tensor]:
+        """Each local expert's "weight" or "bias" in its first or its second linear module."""
         raise NotImplementedError
 
     @property
     def w1(self) -> list[Tensor]:
         """Each local expert's `[2I,H]`, or `[I,H]` without a gate. FSDP swaps parameters, so they are not cached."""
-        return self._parameters_of("linear_fc1", "weight")
+        return self._parameters_of(1, "weight")
 
     @property
     def w2(self) -> list[Tensor]:
         """Each local expert's `[H,I]`."""
-        return self._parameters_of("linear_fc2", "weight")
+        return self._parameters_of(2, "weight")
 
     def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
         """`w1` and `w2`, ready to be read."""
@@ -83,7 +85,7 @@ class PluginExperts(nn.Module):
                     f"Our experts read their weights directly, and would skip the {type(linear).__name__} that has "
                     "replaced one of their linear modules, such as an adapter; set <section>experts=megatron."
                 )
-        finish_parameter_gather(self)
+        finish_parameter_gather([self, *self._descendants])
         return self.w1, self.w2
 
     def forward(self, rows: Tensor, layout: Tensor | Work, weights: Tensor) -> tuple[Tensor, None]:
@@ -95,7 +97,7 @@ class PluginExperts(nn.Module):
             self._prepare_for_grouped_mm(w1, w2, main_grad)
         delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
         work = work_of(rows, layout, weights, self.config)
-        b1, b2 = (self._parameters_of(f"linear_fc{n}", "bias") if self.config.add_bias_linear else None for n in (1, 2))
+        b1, b2 = (self._parameters_of(n, "bias") if self.config.add_bias_linear else None for n in (1, 2))
         y = compute_experts(
             self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay, b1=b1, b2=b2
         )
@@ -142,10 +144,10 @@ class PluginSequentialMLP(PluginExperts, SequentialMLP):
     local_experts: Any
 
     def _linears(self) -> list[nn.Module]:
-        return [linear for expert in self.local_experts for linear in (expert.linear_fc1, expert.linear_fc2)]
+        return children_named(self.local_experts, "linear_fc1") + children_named(self.local_experts, "linear_fc2")
 
-    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
-        return [getattr(getattr(expert, linear), kind) for expert in self.local_experts]
+    def _parameters_of(self, number: int, kind: str) -> list[Tensor]:
+        return parameters_named([(linear, kind) for linear in children_named(self.local_experts, f"linear_fc{number}")])
 
 
 class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
@@ -156,9 +158,9 @@ class PluginGroupedMLP(PluginExperts, TEGroupedMLP):
     def _linears(self) -> list[nn.Module]:
         return [self.linear_fc1, self.linear_fc2]
 
-    def _parameters_of(self, linear: str, kind: str) -> list[Tensor]:
-        module = getattr(self, linear)
-        return [getattr(module, f"{kind}{index}") for index in range(self.num_local_experts)]
+    def _parameters_of(self, number: int, kind: str) -> list[Tensor]:
+        linear = getattr(self, f"linear_fc{number}")
+        return parameters_named([(linear, f"{kind}{index}") for index in range(self.num_local_experts)])
 
 
 @torch.inference_mode(False)  # An evaluation may come first, and the optimizer must still change them.
