@@ -63,7 +63,7 @@ def autocast_dtype(operand: Tensor) -> torch.dtype | None:
 def without_autocast(operand: Tensor) -> AbstractContextManager[Any]:
     """Entering `torch.autocast` takes as long as a launch. A graph keeps it, as its backward may run under autocast."""
     device = operand.device.type
-    needed = torch.compiler.is_compiling() or torch.is_autocast_enabled(device)
+    needed = device != "meta" and (torch.compiler.is_compiling() or torch.is_autocast_enabled(device))
     return torch.autocast(device, enabled=False) if needed else _NOTHING
 
 

@@ -33,7 +33,6 @@ def test_importing_the_package_needs_no_triton():
     )
 
 
-@pytest.mark.slow
 def test_direct_launches_run_the_kernels_that_triton_would():
     command, environment = (
         [sys.executable, "-m", "tests.kernels.direct_launches"],

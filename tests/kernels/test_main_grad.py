@@ -88,6 +88,22 @@ def test_a_rank_without_rows_still_fires_the_hooks(backend):
     assert all((buffer == 1).all() and len(placeholders) == 1 for buffer, placeholders in wrapped)
 
 
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_placeholders_that_nothing_clears_stay_apart_and_zero(set_to_none):
+    """Weights of one shape get aliases of one placeholder."""
+    problem = make_problem((5, 9), 2, 16, 8, FP32)
+    w1, w2 = ([torch.nn.Parameter(matrix.clone()) for matrix in stack.detach()] for stack in (problem.w1, problem.w2))
+    for weight in w1 + w2:
+        weight.main_grad = torch.zeros_like(weight)
+    for _ in range(2):
+        run(problem, w1, w2, "torch").backward(problem.upstream)
+    w1[0].grad += torch.ones_like(w1[0]).to_sparse()
+    assert not w1[1].grad.to_dense().any()
+    torch.optim.SGD(w1 + w2).zero_grad(set_to_none)
+    run(problem, w1, w2, "torch").backward(problem.upstream)
+    assert not any(weight.grad.to_dense().any() for weight in w1 + w2)
+
+
 def test_unusable_main_grad_is_refused():
     problem = make_problem((5, 9), 2, 16, 8, FP32)
     with pytest.raises(RuntimeError, match="has no main_grad"):
