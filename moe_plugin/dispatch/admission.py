@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_plugin import registry
+from moe_plugin.compat import require_on_device
 from moe_plugin.config import MAX_ROUTES, Capacity, MoEConfig
 from moe_plugin.dispatch.capacity import Budget, CapacityPolicy
 from moe_plugin.dispatch.loan_plan import LoanPlan
@@ -142,11 +143,3 @@ def common_tokens(tokens: Tensor, mine: int, max_tokens: int | None) -> int:
         (tokens == tokens[..., :1]).all(), "Ranks have unequal token counts; set capacity.max_tokens to the largest."
     )
     return mine
-
-
-def require_on_device(holds: Tensor, message: str) -> None:
-    """On a GPU or in a graph the check is an assertion on the device, which needs no host wait."""
-    if not holds.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(holds, message)
-    elif not holds:
-        raise ConfigError(message)
