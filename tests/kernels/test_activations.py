@@ -108,6 +108,10 @@ def test_transposed_matrices_of_several_tiles(path, activation, dtype, width):
     check_with_biases(path, activation, True, False, dtype, 136, width)
 
 
+def test_transposed_matrices_whose_gates_and_ups_are_aligned_only_together(path):
+    check_with_biases(path, "swiglu", True, False, torch.float16, 24, 12)
+
+
 def check_with_biases(path, activation, transposed, second_order, dtype, hidden, width):
     """The rows of x that have no used slot hold NaN, and so does their upstream gradient."""
     problem = make_problem((21, 0, 30), 2, hidden, width, dtype, gated="glu" in activation)

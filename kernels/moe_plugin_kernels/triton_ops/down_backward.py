@@ -54,7 +54,7 @@ def down_backward(
     base, table, placement = w2.locate()
     if candidate == "triton" and (kind.clamp or kind.function == "gelu"):  # These spill in the default tiling.
         candidate = "triton_128x256x64_tma_persistent"
-    tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, unit=placement.unit)
+    tiling = choose_tiling("down_backward", candidate, grad_rows, base, pre, hidden, unit=placement.unit)
     partials = weights.new_empty(rows, cdiv(width, tiling.n))
     launcher = _launcher(tiling, placement, kind, transposed, tiling.uses_ptx(pre.dtype))
     results = *gates_and_ups(grad_pre, kind), hidden, partials
