@@ -49,7 +49,7 @@ class Placement(NamedTuple):
 class Matrices:
     """`pieces` are contiguous, and share a dtype, a device and their last two sizes.
 
-    Megatron has a piece for each expert, so no step here may call Python once for each.
+    Megatron has a piece for each expert, so what runs in every step avoids a Python function call for each piece.
     """
 
     def __init__(self, pieces: Sequence[Tensor]) -> None:

@@ -47,7 +47,7 @@ class Transport(nn.Module):
 
     @property
     def built_in(self) -> bool:
-        """Whether the dispatcher is one of ours. Its transfers then take an alias of the tokens, and an addend."""
+        """Whether the dispatcher is one of ours. Without a width group, its transfers take an alias and an addend."""
         return self.options.dispatcher == "auto" or self.options.dispatcher in BUILT_IN
 
     def start(

@@ -86,7 +86,6 @@ class Loan:
         self._check_unmoved()
         if self.slots.holder is not self.key and not self.carrier.idle:
             side.run(self.slots.finish)
-            # `Matrices` remembers addresses, which may have changed since the last request.
             side.run(self.carrier.lend, [Matrices(aliases) for aliases in self._aliases])
             self.slots.holder, self._side = self.key, side
 
