@@ -154,6 +154,17 @@ def parameters_named(pairs: Iterable[tuple[nn.Module, str]]) -> list[Tensor]:
     return [module._parameters[name] if name in module._parameters else getattr(module, name) for module, name in pairs]  # type: ignore[misc]
 
 
+def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether a call of `module` runs this `forward` and no code of a user's. Hooks have no public list.
+
+    Our own hooks do not count: they only watch, and must not change how a layer rounds.
+    """
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        if not (getattr(hook, "__module__", None) or "").startswith("moe_plugin."):
+            return False
+    return type(module).forward is forward and "forward" not in module.__dict__
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

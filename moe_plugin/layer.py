@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_plugin import released
 from moe_plugin.balancing.balancer import applicable
 from moe_plugin.balancing.scopes import Documents
-from moe_plugin.compat import ExpertSlice, data_parallel_wrapper
+from moe_plugin.compat import ExpertSlice, data_parallel_wrapper, runs_only
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import FROZEN_CLASSES
 from moe_plugin.dispatch.local import InPlace
@@ -134,9 +134,8 @@ class MoE(nn.Module):
         if padding is not None:
             tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
         documents = _documents(x, document_ids) if "instance" in config.loss_terms else None
-        # Our own experts and dispatchers let the dense parts' results and gradients join their sums.
         latent = config.latent_size is not None
-        fused = not latent and isinstance(experts, Experts) and transport.built_in
+        fused = not latent and self._fuses_sums()
         chained = fused and tokens.requires_grad and not torch.compiler.is_compiling()  # A compiler fuses the sums.
         chain = GradientChain(tokens) if chained else None
         routes = router(tokens, padding, documents, zeroed=True, input_ids=input_ids, chain=chain)
@@ -153,13 +152,21 @@ class MoE(nn.Module):
         y = self._widened(y, padding) if latent else y
         return (y if shared is None else y + shared).view(x.shape)
 
+    def _fuses_sums(self) -> bool:
+        """Whether the routed sums may take in the shared expert's result, and the dense parts' gradients of `x`.
+
+        On one rank the experts do those sums. A user's code around them would then see the shared expert's result,
+        and could hand back a gradient that something else still holds.
+        """
+        if group_size(self.expert_group) == 1:
+            return self.transport.built_in and runs_only(self.experts, Experts.forward)
+        return self.transport.built_in and isinstance(self.experts, Experts)
+
     def _shared_output(self, tokens: Tensor, chain: GradientChain | None) -> Tensor | None:
         if (shared := self.shared) is None:
             return None
-        # Users may have put another module there, or a wrapper.
-        return self.scales.scaled_shared(
-            shared(tokens, chain=chain) if type(shared) is SharedExpert else shared(tokens)
-        )
+        y = shared(tokens, chain=chain) if chain and runs_only(shared, SharedExpert.forward) else shared(tokens)
+        return self.scales.scaled_shared(y)
 
     def _widened(self, routed: Tensor, padding: Tensor | None) -> Tensor:
         """`[T,L]` → `[T,H]`."""

@@ -27,7 +27,9 @@ class GradientChain:
     @staticmethod
     def apply(chain: "GradientChain | None", function: Any, x: Tensor, *arguments: Any) -> Tensor:
         """The result of an autograd `function(x, chained, *arguments)`, which if `chained` also returns `x`."""
-        if chain is None or x is not chain._x:  # A hook may have replaced it.
+        # A hook may have replaced `x`. An alias made under no_grad would lose the later readers' gradients, and
+        # autograd refuses one from a compiled graph.
+        if chain is None or torch.compiler.is_compiling() or x is not chain._x or not torch.is_grad_enabled():
             return function.apply(x, False, *arguments)
         result, chain._last = function.apply(chain._last, True, *arguments)
         return result

@@ -56,7 +56,7 @@ def _define_stateful(name: str, function: Callable[..., R], fake: Callable[..., 
 def autocast_dtype(operand: Tensor) -> torch.dtype | None:
     """The dtype to which autocast would cast `operand` for a product, if it would."""
     device = operand.device.type
-    casts = torch.is_autocast_enabled(device) and operand.dtype != torch.float64
+    casts = device != "meta" and torch.is_autocast_enabled(device) and operand.dtype != torch.float64
     return torch.get_autocast_dtype(device) if casts else None
 
 

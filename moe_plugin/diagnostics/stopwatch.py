@@ -1,6 +1,5 @@
 """Times the phases of one forward of a layer, with no wait for the device until the result is read."""
 
-import functools
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -30,13 +29,13 @@ class Stopwatch:
         self._finished: list[tuple[int, Any]] = []
         self._hooks = [
             layer.router.register_forward_hook(self._start),
-            layer.experts.register_forward_pre_hook(functools.partial(self._mark, EXPERTS)),
-            layer.experts.register_forward_hook(functools.partial(self._mark, COMBINE)),
+            layer.experts.register_forward_pre_hook(self._before_experts),
+            layer.experts.register_forward_hook(self._after_experts),
             layer.register_forward_hook(self._stop),
         ]
         if shared is not None:
-            self._hooks.append(shared.register_forward_pre_hook(functools.partial(self._mark, SHARED)))
-            self._hooks.append(shared.register_forward_hook(self._resume))
+            self._hooks.append(shared.register_forward_pre_hook(self._before_shared))
+            self._hooks.append(shared.register_forward_hook(self._after_shared))
 
     def read(self) -> list[float] | None:
         """Milliseconds of dispatch, experts and combine, if a forward was timed since the last call."""
@@ -68,11 +67,20 @@ class Stopwatch:
             if not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
                 self._running = [(DISPATCH, self._now())]
 
-    def _mark(self, phase: int, *_: Any) -> None:
+    def _mark(self, phase: int) -> None:
         if self._running:
             self._running.append((phase, self._now()))
 
-    def _resume(self, *_: Any) -> None:
+    def _before_experts(self, *_: Any) -> None:
+        self._mark(EXPERTS)
+
+    def _after_experts(self, *_: Any) -> None:
+        self._mark(COMBINE)
+
+    def _before_shared(self, *_: Any) -> None:
+        self._mark(SHARED)
+
+    def _after_shared(self, *_: Any) -> None:
         if self._running:
             self._mark(self._running[-2][0])
 

@@ -8,6 +8,8 @@ import torch
 from torch.distributed._composable import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moe_plugin.diagnostics.stopwatch import Stopwatch
+from moe_plugin.experts import Experts
 from tests.compare import assert_close
 from tests.core.reference import check_layer, expected_layer, make_layer, randn, wide_weights
 
@@ -105,3 +107,66 @@ def test_a_shared_expert_of_another_dtype_is_added_as_pytorch_would():
     layer.shared.register_forward_hook(lambda _, inputs, result: result.double())
     assert layer(X).dtype == torch.float64
     assert_close(layer(X), expected)
+
+
+def input_gradient(layer):
+    x = X.clone().requires_grad_()
+    return torch.autograd.grad(layer(x), x, randn(23, 12, seed=1))[0]
+
+
+@pytest.mark.parametrize("part", ["router", "shared"])
+def test_a_part_that_runs_without_gradients_loses_only_its_own(part):
+    layer, twin = make_layer(shared_width=7), make_layer(shared_width=7)
+    module = layer.get_submodule(part)
+    module.forward = torch.no_grad()(module.forward)
+    twin.get_submodule(part).register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(), *inputs[1:]))
+    assert_close(input_gradient(layer), input_gradient(twin))
+
+
+def test_a_shared_expert_whose_forward_was_put_under_a_reentrant_checkpoint():
+    layer = make_layer(shared_width=7)
+    forward = layer.shared.forward
+    layer.shared.forward = lambda x: torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=True)
+    check_layer(layer, X)
+
+
+@pytest.mark.slow
+def test_a_shared_expert_that_is_compiled_alone():
+    layer = make_layer(shared_width=7)
+    layer.shared.compile(backend="aot_eager")
+    check_layer(layer, X)
+
+
+class Halved(Experts):
+    def forward(self, work):
+        return super().forward(work) / 2
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_code_around_the_experts_gets_their_result_without_the_shared_experts(by_hook):
+    layer, twin = make_layer(shared_width=7), make_layer(shared_width=7)
+    twin.experts.w2.data /= 2
+    if by_hook:
+        layer.experts.register_forward_hook(lambda _, inputs, result: result / 2)
+    else:
+        layer.experts.__class__ = Halved
+    assert_close(layer(X), twin(X))
+
+
+def test_the_upstream_gradient_is_not_changed_when_a_hook_passes_it_around_the_experts():
+    layer, upstream = make_layer(), randn(23, 12, seed=1)
+    layer.experts.register_forward_hook(lambda _, inputs, result: inputs[0].x + inputs[0].weights[:, :1])
+    layer(X.clone().requires_grad_()).backward(upstream)
+    assert torch.equal(upstream, randn(23, 12, seed=1))
+
+
+def test_the_monitors_timing_changes_no_bit():
+    layer, twin = (make_layer(shared_width=7).bfloat16() for _ in range(2))
+    Stopwatch(layer, layer.shared, lambda: True).armed = True
+    x = X.bfloat16().requires_grad_()
+    y, twins = layer(x), twin(x)
+    assert torch.equal(y, twins) and torch.equal(*(torch.autograd.grad(result, x, x)[0] for result in (y, twins)))
+
+
+def test_the_shared_expert_gives_its_shape_on_the_meta_device():
+    assert make_layer(shared_width=7).shared.to("meta")(X.to("meta")).shape == X.shape
