@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_plugin import MoE, Step
+from moe_plugin.dispatch.exchange import SideStream
 from moe_plugin.dispatch.lending import slots as lending_slots
 from moe_plugin.dispatch.peer_memory import PeerMemory
 from tests.compare import assert_close, relative_error
@@ -82,6 +83,7 @@ def poison(layer):
     def spoil_slots(*_):
         for slots in lending_slots._slots.values():
             slots.finish()
+            SideStream(device()).join()  # A backward may be filling them.
             dist.barrier()
             slots.holder = None
             for stack in (*slots.weights, *slots.gradients):

@@ -49,7 +49,8 @@ class SideStream:
     """A second CUDA stream, whose work starts after all that the caller's stream had queued when this was made.
 
     No record_stream is needed. Inputs live until `join`, and memory from the side stream is reused only by later work
-    there, which first waits for the caller's stream.
+    there, which first waits for the caller's stream. That wait covers only what was queued when this was made, so do
+    not `run` anything once the caller's stream has used and freed a result since then.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -83,15 +84,25 @@ class ExchangeTransfer:
     """
 
     def __init__(self, exchange: Exchange, x: Tensor, weights: Tensor, after_host_wait: bool = False) -> None:
-        self._exchange, self._after_host_wait = exchange, after_host_wait
+        self._exchange, self.after_host_wait = exchange, after_host_wait
         self._tokens: Rows = (x, weights)
         self._side = SideStream(x.device)
         held_back = after_host_wait and self._side.active and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1"
-        self._travelling = None if held_back else self._depart()
+        self._travelling: Rows | None = None
+        if not held_back:
+            self.depart()
+
+    def depart(self) -> Rows:
+        """Queues the send, unless that has been done."""
+        if self._travelling is None:
+            if self.after_host_wait:
+                self._side.wait_on_host()
+            self._travelling = self._side.run(self._exchange.depart, *(tensor.detach() for tensor in self._tokens))
+        return self._travelling
 
     def wait(self, alias: Tensor | None = None) -> Work:
         """`alias` stands for the tokens in autograd's graph; see `GradientChain`."""
-        travelling = self._depart() if self._travelling is None else self._travelling
+        travelling = self.depart()
         self._side.join()
         exchange, tokens = self._exchange, self._tokens if alias is None else (alias, self._tokens[1])
         self._travelling, self._tokens = (), ()
@@ -104,11 +115,6 @@ class ExchangeTransfer:
         if addend is None:
             return linear_map(exchange.fetch, exchange.send, y)[0]
         return linear_map(exchange.fetch_onto, lambda grad: (*exchange.send(grad), grad), y, addend)[0]
-
-    def _depart(self) -> Rows:
-        if self._after_host_wait:
-            self._side.wait_on_host()
-        return self._side.run(self._exchange.depart, *(tensor.detach() for tensor in self._tokens))
 
 
 def linear_map(forward: Callable[..., Rows], adjoint: Callable[..., Rows], *tensors: Tensor) -> Rows:

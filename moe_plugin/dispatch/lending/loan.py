@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_plugin.dispatch.admission import KeptRoutes, places_in_split
-from moe_plugin.dispatch.exchange import SideStream
+from moe_plugin.dispatch.exchange import ExchangeTransfer, SideStream
 from moe_plugin.dispatch.lending.slots import Carrier, Layout, MessageCarrier, PeerCarrier, SpareSlots
 from moe_plugin.dispatch.protocol import Dispatcher, Pieces, Work
 from moe_plugin.dispatch.rowwise import RowwiseDispatcher
@@ -54,11 +54,15 @@ class LendingTransfer:
 
     @eager
     def wait(self, *alias: Tensor | None) -> Work:
-        work = self._transfer.wait(*alias)
+        transfer = self._transfer
         if self._held_back:
-            if work.counts is None:  # Otherwise the dispatcher has waited, for a later point.
+            if isinstance(transfer, ExchangeTransfer) and transfer.after_host_wait:
+                transfer.depart()  # It waits for a later point, and the rows go first.
+            else:
                 self._side.wait_on_host()
+            # Before the rows arrive: what they then free must not serve the matrices' cast. See `SideStream`.
             self._loan.request(self._side)
+        work = transfer.wait(*alias)
         if self._loan.carrier.idle:
             return Work(work.x, work.weights, replace(work.slots, offsets=work.slots.offsets[: self._local + 1]))
         return replace(work, loan=self._loan)
