@@ -16,7 +16,7 @@ from moe_plugin.compat import without_dispatch_modes
 from moe_plugin.config import MoEConfig
 from moe_plugin.errors import ConfigError, nearest
 from moe_plugin.groups import world_group
-from moe_plugin.notices import log_once, logger
+from moe_plugin.notices import log_once, logger, warn_once
 from moe_plugin_kernels import Backend, Kernels, table, twins
 from moe_plugin_kernels.candidates import (
     LIBRARY,
@@ -250,6 +250,10 @@ def _checked_backend(
                 f"cannot run, since {obstacle}; set <section>experts=auto.", "experts", "triton", quoted=False
             )
         return "torch"
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        warn_once(
+            "Triton's interpreter multiplies bfloat16 wrongly, so the results mean nothing; use float16 or float32."
+        )
     finding = _checks_kernels(device) and _shared_finding(f"{check.__name__} {case}", check(*case, device))
     if finding and by_name:
         raise ConfigError(f"cannot run, since {finding}; set <section>experts=auto.", "experts", "triton", quoted=False)

@@ -17,6 +17,8 @@ from torch.utils import _python_dispatch
 
 from moe_plugin.errors import ConfigError
 
+_HARMLESS_HOOKS = "moe_plugin.", "megatron.core.distributed.distributed_data_parallel"
+
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     """Hides work from PyTorch's own dispatch modes.
@@ -157,10 +159,12 @@ def parameters_named(pairs: Iterable[tuple[nn.Module, str]]) -> list[Tensor]:
 def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
     """Whether a call of `module` runs this `forward` and no code of a user's. Hooks have no public list.
 
-    Our own hooks do not count: they only watch, and must not change how a layer rounds.
+    Our own hooks and those of Megatron's DDP do not count: they only watch or wait, and must not change a layer's sums.
     """
+    if module._backward_pre_hooks or module._backward_hooks or nn.modules.module._has_any_global_hook():
+        return False
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-        if not (getattr(hook, "__module__", None) or "").startswith("moe_plugin."):
+        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
             return False
     return type(module).forward is forward and "forward" not in module.__dict__
 

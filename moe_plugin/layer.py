@@ -135,10 +135,11 @@ class MoE(nn.Module):
             tokens = tokens.masked_fill(padding[:, None], 0)  # One copy, which all parts hold for backward.
         documents = _documents(x, document_ids) if "instance" in config.loss_terms else None
         latent = config.latent_size is not None
-        fused = not latent and self._fuses_sums()
+        fused = isinstance(experts, Experts) and transport.fuses_sums(experts, Experts.forward)
         chained = fused and tokens.requires_grad and not torch.compiler.is_compiling()  # A compiler fuses the sums.
         chain = GradientChain(tokens) if chained else None
-        routes = router(tokens, padding, documents, zeroed=True, input_ids=input_ids, chain=chain)
+        extra = {"chain": chain} if chain and type(router) is Router and runs_only(router, Router.forward) else {}
+        routes = router(tokens, padding, documents, zeroed=True, input_ids=input_ids, **extra)
         if (dtype := autocast_dtype(tokens)) not in (None, tokens.dtype):
             tokens = (chain.end() if chain else tokens).to(dtype)
             chain = chain and GradientChain(tokens)
@@ -151,16 +152,6 @@ class MoE(nn.Module):
         y = transfer.combine(experts(work))
         y = self._widened(y, padding) if latent else y
         return (y if shared is None else y + shared).view(x.shape)
-
-    def _fuses_sums(self) -> bool:
-        """Whether the routed sums may take in the shared expert's result, and the dense parts' gradients of `x`.
-
-        On one rank the experts do those sums. A user's code around them would then see the shared expert's result,
-        and could hand back a gradient that something else still holds.
-        """
-        if group_size(self.expert_group) == 1:
-            return self.transport.built_in and runs_only(self.experts, Experts.forward)
-        return self.transport.built_in and isinstance(self.experts, Experts)
 
     def _shared_output(self, tokens: Tensor, chain: GradientChain | None) -> Tensor | None:
         if (shared := self.shared) is None:

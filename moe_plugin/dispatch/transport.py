@@ -1,5 +1,6 @@
 """Admit and dispatch: the way from a router's requests to the experts' work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from moe_plugin.backend import require_lending_kernels, row_backend
 from moe_plugin.balancing.calls import Admitted
+from moe_plugin.compat import runs_only
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, common_tokens
 from moe_plugin.dispatch.allgather import Gather
@@ -47,8 +49,17 @@ class Transport(nn.Module):
 
     @property
     def built_in(self) -> bool:
-        """Whether the dispatcher is one of ours. Without a width group, its transfers take an alias and an addend."""
         return self.options.dispatcher == "auto" or self.options.dispatcher in BUILT_IN
+
+    def fuses_sums(self, experts: nn.Module, our_forward: Callable[..., Any]) -> bool:
+        """Whether the routed sums may take in the shared expert's result, and the dense parts' gradients of the tokens.
+
+        Our transfers then take an addend and an alias. On one rank the experts do those sums, so they must be ours
+        alone: a user's code would see the shared expert's result, and could hand back a gradient that it still holds.
+        """
+        if not self.built_in or self.options.latent_size or group_size(self.width_group) > 1:
+            return False
+        return group_size(self.expert_group) > 1 or runs_only(experts, our_forward)
 
     def start(
         self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None, experts: Any = None

@@ -86,7 +86,7 @@ class Router(nn.Module):
         if padding is not None and not zeroed:
             x = x.masked_fill(padding[:, None], 0)  # Whatever lies there must not reach the weight's gradient.
         with without_autocast(x):
-            logits = self.logits(x, chain)
+            logits = self.logits(x, chain) if chain else self.logits(x)
             return self._request(logits, padding, documents, self.given_experts(logits, padding, input_ids))
 
     def logits(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:

@@ -99,6 +99,13 @@ def test_a_table_that_appears_during_a_run_changes_nothing(caplog):
     assert caplog.text.count("experts=auto takes torch: the model is not on a GPU.") == 1
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_interpreters_bfloat16_comes_with_a_warning(caplog, dtype):
+    backend.row_backend(config(experts="triton"), X.to(dtype))
+    assert ("multiplies bfloat16 wrongly" in caplog.text) == (dtype == torch.bfloat16)
+
+
 def test_one_option_turns_all_triton_off(card):
     table.store(SHAPE, GPU, table.Entry(TUNED, {}, 1))
     assert backend.summary(backend.choose_kernels(config(triton=False), SHAPE, GPU)[0]) == "grouped_mm"

@@ -6,7 +6,9 @@ import weakref
 import pytest
 import torch
 from torch.distributed._composable import checkpoint
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_plugin.diagnostics.stopwatch import Stopwatch
 from moe_plugin.experts import Experts
@@ -22,10 +24,11 @@ class Adds(TorchDispatchMode):
 
     def __init__(self, x):
         super().__init__()
-        self.shape, self.count = x.shape, 0
+        self.size, self.count = (x.numel(), x.shape[-1]), 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.count += function.overloadpacket.__name__ in ("add", "add_") and arguments[0].shape == self.shape
+        if function.overloadpacket.__name__ in ("add", "add_") and arguments[0].dim():
+            self.count += (arguments[0].numel(), arguments[0].shape[-1]) == self.size
         return function(*arguments, **options or {})
 
 
@@ -151,6 +154,42 @@ def test_code_around_the_experts_gets_their_result_without_the_shared_experts(by
     else:
         layer.experts.__class__ = Halved
     assert_close(layer(X), twin(X))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("kind", ["backward", "global"])
+def test_other_hooks_on_the_experts_leave_the_shared_expert_alone(kind):
+    layer, twin = make_layer(shared_width=7), make_layer(shared_width=7)
+    if kind == "backward":
+        hook = layer.experts.register_full_backward_pre_hook(lambda _, grads: (0 * grads[0],))
+    else:
+        hook = register_module_forward_hook(lambda module, _, y: 0 * y if module is layer.experts else None)
+    with hook:
+        layer(X.clone().requires_grad_()).sum().backward()
+    twin(X).sum().backward()
+    assert_close(layer.shared.w1.grad, twin.shared.w1.grad)
+
+
+def test_a_subclass_of_the_router_with_the_released_signature():
+    layer, twin = make_layer(), make_layer()
+
+    class Cooler(type(layer.router)):
+        def logits(self, x):
+            return super().logits(x) / 2
+
+    layer.router.__class__ = Cooler
+    twin.router.weight.data /= 2
+    assert_close(input_gradient(layer), input_gradient(twin))
+
+
+def test_pytorchs_counter_sees_all_six_products_of_the_shared_expert():
+    """It has no formula for `addmm_`."""
+    flops = []
+    for width in (0, 7):
+        with FlopCounterMode(display=False) as counter:
+            make_layer(shared_width=width)(X.clone().requires_grad_()).sum().backward()
+        flops.append(counter.get_total_flops())
+    assert flops[1] - flops[0] == 18 * 23 * 12 * 7
 
 
 def test_the_upstream_gradient_is_not_changed_when_a_hook_passes_it_around_the_experts():

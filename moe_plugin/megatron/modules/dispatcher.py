@@ -10,9 +10,11 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor, nn
 
 from moe_plugin.backend import row_backend
+from moe_plugin.dispatch.local import InPlace
 from moe_plugin.dispatch.protocol import Transfer, Work
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.megatron.adoption.support import STOCK_EXPERTS
+from moe_plugin.megatron.modules.experts import WorkWithAddend
 from moe_plugin.routing.router import RequestedRoutes
 from moe_plugin_kernels import SlotOrder, gather_rows, sum_rows
 
@@ -24,6 +26,7 @@ class _InFlight:
     transfer: Transfer
     shape: torch.Size
     sorted_for_stock: SlotOrder | None = None
+    addend: Tensor | None = None  # [T,H], until a sum has taken it
 
 
 class DispatcherAdapter(MoETokenDispatcher):
@@ -49,12 +52,20 @@ class DispatcherAdapter(MoETokenDispatcher):
         self._in_flight = _InFlight(transfer, tokens.shape)
         return x, probs
 
+    def add_in_combine(self, shared: Tensor) -> None:
+        """The shared expert's output for the forward in flight, if `Transport.fuses_sums`."""
+        assert self._in_flight is not None
+        self._in_flight.addend = shared.reshape(-1, shared.shape[-1])
+
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         return hidden_states, probs
 
     def dispatch_postprocess(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor | Work, Tensor]:
         assert self._in_flight is not None
         work, options = self._in_flight.transfer.wait(), self._transport.options
+        if type(self._in_flight.transfer) is InPlace and self._in_flight.addend is not None:
+            work = WorkWithAddend(work.x, work.weights, work.slots, addend=self._in_flight.addend)
+            self._in_flight.addend = None
         if options.experts not in STOCK_EXPERTS:
             return work.x, work, work.weights
         # Stock experts take sorted rows with none to spare, and their counts on the host.
@@ -74,7 +85,12 @@ class DispatcherAdapter(MoETokenDispatcher):
 
     def token_combine(self, hidden_states: Tensor) -> Tensor:
         assert self._in_flight is not None
-        return self._in_flight.transfer.combine(hidden_states)
+        transfer: Any = self._in_flight.transfer
+        if (addend := self._in_flight.addend) is None:
+            return transfer.combine(hidden_states)
+        if addend.dtype != hidden_states.dtype:  # Other experts than ours may give another.
+            return transfer.combine(hidden_states) + addend
+        return transfer.combine(hidden_states, addend)
 
     def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
         assert self._in_flight is not None

@@ -6,6 +6,7 @@ inherited, and so are exactly stock's.
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ from moe_plugin_kernels.tracing import Handle
 
 # The name of local expert `index`'s matrix `number` (1 or 2) in a state dict.
 _SEQUENTIAL, _GROUPED = "local_experts.{index}.linear_fc{number}.weight", "linear_fc{number}.weight{index}"
+
+
+@dataclass(frozen=True)
+class WorkWithAddend(Work):
+    """Megatron's layer calls the experts, so this is how the shared expert's output `[S,H]` reaches their sum."""
+
+    addend: Tensor | None = None
 
 
 class PluginExperts(nn.Module):
@@ -98,8 +106,9 @@ class PluginExperts(nn.Module):
         delay = self._delayed.append if self._after_delayed and not torch.compiler.is_compiling() else None
         work = work_of(rows, layout, weights, self.config)
         b1, b2 = (self._parameters_of(n, "bias") if self.config.add_bias_linear else None for n in (1, 2))
+        addend = layout.addend if isinstance(layout, WorkWithAddend) else None
         y = compute_experts(
-            self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, delay=delay, b1=b1, b2=b2
+            self.options, work, w1, w2, main_grad=main_grad, owner=self.handle, addend=addend, delay=delay, b1=b1, b2=b2
         )
         return y, None
 

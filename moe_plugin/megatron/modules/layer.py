@@ -16,6 +16,7 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
+from moe_plugin.compat import runs_only
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
@@ -129,11 +130,28 @@ class PluginMoELayer(MoELayer):
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         return self._scaled_shared(hidden_states) if self.transport is None else None
 
+    def route(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        wanted = hidden_states.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if wanted and self._fuses_sums() and runs_only(self.router, PluginRouter.forward):
+            self.router.chained[:] = [hidden_states, hidden_states]
+        return super().route(hidden_states, *args, **kwargs)
+
     def preprocess(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = super().preprocess(hidden_states, *args, **kwargs)
+        tokens = hidden_states
+        if chained := getattr(self.router, "chained", None):
+            tokens = chained[1] if chained[0] is hidden_states else tokens  # A caller may dispatch other tokens.
+            chained.clear()
+        result = super().preprocess(tokens, *args, **kwargs)
         if self.transport is not None:  # Our dispatchers have sent the rows off, and this runs while they travel.
-            self._shared_output = self._scaled_shared(hidden_states)
+            shared = self._scaled_shared(hidden_states)
+            if shared is not None and shared.dtype == hidden_states.dtype and self._fuses_sums():
+                self.token_dispatcher.add_in_combine(shared)
+            else:
+                self._shared_output = shared
         return result
+
+    def _fuses_sums(self) -> bool:
+        return self.transport is not None and self.transport.fuses_sums(self.experts, PluginExperts.forward)
 
     def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Any:
         if self.transport is not None:

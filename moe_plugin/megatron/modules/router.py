@@ -34,6 +34,7 @@ from moe_plugin.routing.autograd import report_admission
 from moe_plugin.routing.hashing import round_robin
 from moe_plugin.routing.router import RequestedRoutes, Router
 from moe_plugin_kernels import count_slots
+from moe_plugin_kernels.gradient_chain import GradientChain
 
 # Megatron's checkpoint key. No attribute has this name, or Megatron would update the bias a second time.
 BIAS_KEY = "expert_bias"
@@ -66,6 +67,8 @@ class PluginRouter(Router):
         self.reader = MicrobatchReader(config, self.tp_group, self.cp_group, relay)
         self.frozen_expert_bias = False  # Megatron's own switch, which its fine-tuning tools set.
         self.ticket: Tensor | None = None  # The latest call's, since Megatron's stages pass on bare tensors.
+        # From the layer's `route` to its `preprocess`: its input, and the alias to dispatch; see `GradientChain`.
+        self.chained: list[Tensor] = []
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # `HybridModel` sets it.
         self.is_hash_layer = False  # Megatron hands the token ids to a router that says so.
@@ -128,7 +131,11 @@ class PluginRouter(Router):
         if self._metrics is not None:
             self._metrics.note_tokens(hidden.shape[:2], padding)
         input_ids = None if input_ids is None else input_ids.T
-        routes = super().forward(hidden.reshape(-1, hidden.shape[-1]), padding, documents, input_ids=input_ids)
+        tokens = hidden.reshape(-1, hidden.shape[-1])
+        chain = GradientChain(tokens) if self.chained and self.chained[0] is hidden else None
+        routes = super().forward(tokens, padding, documents, input_ids=input_ids, chain=chain)
+        if chain:
+            self.chained[1] = chain.end().view_as(hidden)
         if self._replays and is_recording(self.router_replay):
             self.router_replay.record_indices(self._with_filler(routes.experts))
         if self.options.dispatcher == "megatron":
@@ -145,12 +152,12 @@ class PluginRouter(Router):
         """As in stock, sinkhorn and the quantile estimators neither record nor replay."""
         return self.router_replay is not None and (self.is_hash_layer or not self._selection)
 
-    def gate_logits(self, x: Tensor) -> Tensor:
-        return super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x)
+    def gate_logits(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
+        return super().logits(x.double() if self.config.moe_router_dtype == "fp64" else x, chain)
 
-    def logits(self, x: Tensor, chain: object = None) -> Tensor:
+    def logits(self, x: Tensor, chain: GradientChain | None = None) -> Tensor:
         """With the random values that Megatron's benchmark settings force on them."""
-        gated = logits = self.gate_logits(x)
+        gated = logits = self.gate_logits(x, chain)
         if self.config.moe_router_force_load_balancing:
             logits = moe_utils.apply_random_logits(logits)
         if (spread := option(self.config, "moe_router_force_biased")) is not None:

@@ -79,6 +79,10 @@ def megatron_layer(case: Case, problem: Problem, settings: Settings, capacity: C
             mine = whole.chunk(dist.get_world_size())[dist.get_rank()] if name in ("w1", "w2") else whole
             for part, values in zip(parts, mine.chunk(len(parts)), strict=True):
                 part.copy_(values.view_as(part))
+    if isinstance(layer.experts, PluginExperts) and case.workload.stacked and not case.workload.main_grad:
+        for parts in (parameters["w1"], parameters["w2"]):
+            for part, place in zip(parts, torch.stack(parts).detach(), strict=True):
+                part.data = place
 
     def forward(x: Tensor) -> Outputs:
         return layer(x.unsqueeze(1))[0].squeeze(1), None

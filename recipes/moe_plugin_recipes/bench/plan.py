@@ -87,6 +87,7 @@ class Workload:
     tokens: int
     routing: str
     main_grad: bool = False
+    stacked: bool = True  # Without `main_grad`: whether our experts' matrices lie in one storage, as the peers' do.
 
     def __str__(self) -> str:
         return f"{self.shape.name}, {self.tokens} tokens, {self.routing} routing" + ", main_grad" * self.main_grad

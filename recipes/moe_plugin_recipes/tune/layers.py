@@ -59,4 +59,4 @@ def _workload(target: Target) -> plan.Workload:
         "tuned", shape.hidden, shape.width, target.shared_width, experts, min(top_k, experts), activation
     )
     routing = "skewed" if sizes.can_skew else "router"
-    return plan.Workload(sizes, max(1, target.rows // sizes.top_k), routing, shape.main_grad)
+    return plan.Workload(sizes, max(1, target.rows // sizes.top_k), routing, shape.main_grad, shape.layout == "stack")

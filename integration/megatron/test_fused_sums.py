@@ -1,0 +1,54 @@
+"""In Megatron's layer, the shared expert's output and the router's gradient of the input join the routed sums."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from integration.megatron.models import HIDDEN, megatron_config, moe_layer, seed, start
+from integration.ranks import run_ranks
+from moe_plugin.megatron import config_from_megatron
+from tests.compare import relative_error
+from tests.core.reference import randn
+from tests.core.test_fused_sums import Adds
+
+
+def step(layer, run=lambda layer, x: layer(x)[0]):
+    x = randn(5, 1, HIDDEN, seed=dist.get_rank()).requires_grad_()
+    with Adds(x) as adds:
+        y = run(layer, x)
+        (grad,) = torch.autograd.grad(y, x, x.detach())
+    return adds.count, torch.stack([y.detach(), grad])
+
+
+def on_other_tokens(layer, x):
+    """Megatron's shortcut block and its schedules call the stages themselves."""
+    probs, routes = layer.route(x)
+    shared = layer.shared_experts_compute(2 * x)
+    output, _ = layer.routed_experts_compute(*layer.dispatch(*layer.preprocess(2 * x, probs, routes)))
+    return layer.postprocess(layer.combine(output), shared)
+
+
+def beside_stock(expert_ranks):
+    start(expert=expert_ranks)
+    config = megatron_config()
+    seed(0)
+    stock = moe_layer(config)
+    ours = moe_layer(config, config_from_megatron(config, experts="triton", dispatcher="alltoall"), router="ours")
+    ours.load_state_dict(stock.state_dict())
+    (adds, found), (_, expected) = step(ours), step(stock)
+    errors = [relative_error(found, expected), relative_error(*(step(x, on_other_tokens)[1] for x in (ours, stock)))]
+    for layer in (ours, stock):
+        layer.router.forward = torch.no_grad()(layer.router.forward)
+        layer.experts.register_forward_hook(lambda _, inputs, result: (result[0] / 2, None))
+    errors.append(relative_error(step(ours)[1], step(stock)[1]))
+    return adds, max(errors)
+
+
+def both_layouts():
+    return [beside_stock(expert_ranks) for expert_ranks in (1, 2)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
+def test_only_the_shared_experts_gradient_is_left_to_autograd():
+    for layouts in run_ranks(2, both_layouts):
+        assert all(adds == 1 and error < 1e-5 for adds, error in layouts), layouts
