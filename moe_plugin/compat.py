@@ -156,17 +156,18 @@ def parameters_named(pairs: Iterable[tuple[nn.Module, str]]) -> list[Tensor]:
     return [module._parameters[name] if name in module._parameters else getattr(module, name) for module, name in pairs]  # type: ignore[misc]
 
 
-def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether a call of `module` runs this `forward` and no code of a user's. Hooks have no public list.
+def runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether a call of `module` runs this `forward`, with no hook on all modules, as PyTorch's FLOP counter has."""
+    own = type(module).forward is forward and "forward" not in module.__dict__
+    return own and not nn.modules.module._has_any_global_hook()
 
-    Our own hooks and those of Megatron's DDP do not count: they only watch or wait, and must not change a layer's sums.
-    """
-    if module._backward_pre_hooks or module._backward_hooks or nn.modules.module._has_any_global_hook():
-        return False
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Hooks have no public list. Ours and those of Megatron's DDP do not count, since they only watch or wait."""
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
-            return False
-    return type(module).forward is forward and "forward" not in module.__dict__
+            return True
+    return bool(module._backward_pre_hooks or module._backward_hooks)
 
 
 def is_view(tensor: Tensor) -> bool:

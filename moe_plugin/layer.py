@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_plugin import released
 from moe_plugin.balancing.balancer import applicable
 from moe_plugin.balancing.scopes import Documents
-from moe_plugin.compat import ExpertSlice, data_parallel_wrapper, runs_only
+from moe_plugin.compat import ExpertSlice, data_parallel_wrapper, runs
 from moe_plugin.config import MoEConfig
 from moe_plugin.config.fields import FROZEN_CLASSES
 from moe_plugin.dispatch.local import InPlace
@@ -138,7 +138,7 @@ class MoE(nn.Module):
         fused = isinstance(experts, Experts) and transport.fuses_sums(experts, Experts.forward)
         chained = fused and tokens.requires_grad and not torch.compiler.is_compiling()  # A compiler fuses the sums.
         chain = GradientChain(tokens) if chained else None
-        extra = {"chain": chain} if chain and type(router) is Router and runs_only(router, Router.forward) else {}
+        extra = {"chain": chain} if chain and type(router) is Router and runs(router, Router.forward) else {}
         routes = router(tokens, padding, documents, zeroed=True, input_ids=input_ids, **extra)
         if (dtype := autocast_dtype(tokens)) not in (None, tokens.dtype):
             tokens = (chain.end() if chain else tokens).to(dtype)
@@ -156,7 +156,7 @@ class MoE(nn.Module):
     def _shared_output(self, tokens: Tensor, chain: GradientChain | None) -> Tensor | None:
         if (shared := self.shared) is None:
             return None
-        y = shared(tokens, chain=chain) if chain and runs_only(shared, SharedExpert.forward) else shared(tokens)
+        y = shared(tokens, chain=chain) if chain and runs(shared, SharedExpert.forward) else shared(tokens)
         return self.scales.scaled_shared(y)
 
     def _widened(self, routed: Tensor, padding: Tensor | None) -> Tensor:

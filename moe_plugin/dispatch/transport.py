@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moe_plugin.backend import require_lending_kernels, row_backend
 from moe_plugin.balancing.calls import Admitted
-from moe_plugin.compat import runs_only
+from moe_plugin.compat import has_users_hooks, runs
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.admission import Admission, KeptRoutes, check_tokens, common_tokens
 from moe_plugin.dispatch.allgather import Gather
@@ -59,7 +59,7 @@ class Transport(nn.Module):
         """
         if not self.built_in or self.options.latent_size or group_size(self.width_group) > 1:
             return False
-        return group_size(self.expert_group) > 1 or runs_only(experts, our_forward)
+        return group_size(self.expert_group) > 1 or (runs(experts, our_forward) and not has_users_hooks(experts))
 
     def start(
         self, x: Tensor, routes: RequestedRoutes, shape: torch.Size | None = None, experts: Any = None

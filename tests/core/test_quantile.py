@@ -56,7 +56,8 @@ def test_a_step_with_padding_and_a_loss_equals_the_definition(score):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is on only without a GPU")
 @pytest.mark.parametrize("score", ["sigmoid", "my_sigmoid"])
-def test_one_kernel_counts_the_histogram_without_waiting(score):
+def test_one_kernel_counts_the_histogram_without_waiting(score, monkeypatch):
+    monkeypatch.setattr("moe_plugin.routing.scores.require_on_device", torch._assert_async)  # What it does on a GPU.
     layer, x = make_layer(score=score, bias=QUANTILE, experts="triton"), randn(25, 12) + 0.5
     bias, step = layer.get_buffer(BIAS).copy_(0.1 * randn(8)).tolist(), Step(layer)
     step.begin()

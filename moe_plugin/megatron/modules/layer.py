@@ -16,7 +16,7 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from moe_plugin.compat import runs_only
+from moe_plugin.compat import runs
 from moe_plugin.config import MoEConfig
 from moe_plugin.dispatch.transport import Transport
 from moe_plugin.errors import ConfigError
@@ -132,7 +132,7 @@ class PluginMoELayer(MoELayer):
 
     def route(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         wanted = hidden_states.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if wanted and self._fuses_sums() and runs_only(self.router, PluginRouter.forward):
+        if wanted and self._fuses_sums() and runs(self.router, PluginRouter.forward):
             self.router.chained[:] = [hidden_states, hidden_states]
         return super().route(hidden_states, *args, **kwargs)
 
