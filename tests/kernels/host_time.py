@@ -6,6 +6,7 @@ Each launch takes its usual way through Triton; only compiling and the driver ar
 torch's operations cost little more than their dispatch. Each checkout has a process of its own, and they take turns.
 """
 
+import logging
 import os
 import sys
 import timeit
@@ -92,6 +93,7 @@ CASES = {
 def serve():
     """Answers each case's name with the least time of some steps."""
     torch.set_num_threads(1)
+    logging.disable()
     stub_launches()
     steps = {name: build() for name, build in CASES.items()}
     for line in sys.stdin:
