@@ -157,7 +157,7 @@ def parameters_named(pairs: Iterable[tuple[nn.Module, str]]) -> list[Tensor]:
 
 
 def runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether a call of `module` runs this `forward`, with no hook on all modules, as PyTorch's FLOP counter has."""
+    """Whether `module` has this `forward`, and no global hook is set. PyTorch's FLOP counter sets one."""
     own = type(module).forward is forward and "forward" not in module.__dict__
     return own and not nn.modules.module._has_any_global_hook()
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from integration.megatron.models import HIDDEN, megatron_config, moe_layer, seed, start
 from integration.ranks import run_ranks
@@ -21,11 +22,16 @@ def step(layer, run=lambda layer, x: layer(x)[0]):
 
 
 def on_other_tokens(layer, x):
-    """Megatron's shortcut block and its schedules call the stages themselves."""
+    """A caller of the stages may dispatch other tokens than it has routed."""
     probs, routes = layer.route(x)
     shared = layer.shared_experts_compute(2 * x)
     output, _ = layer.routed_experts_compute(*layer.dispatch(*layer.preprocess(2 * x, probs, routes)))
     return layer.postprocess(layer.combine(output), shared)
+
+
+def with_the_mean_shared_output(layer, x):
+    with layer.shared_experts.register_forward_hook(lambda _, inputs, y: y.mean(0)):
+        return layer(x)[0]
 
 
 def beside_stock(expert_ranks):
@@ -35,13 +41,16 @@ def beside_stock(expert_ranks):
     stock = moe_layer(config)
     ours = moe_layer(config, config_from_megatron(config, experts="triton", dispatcher="alltoall"), router="ours")
     ours.load_state_dict(stock.state_dict())
+    with ours.experts.register_forward_hook(lambda *_: None):  # The recompute stops before the layer's last stage.
+        step(ours, lambda layer, x: checkpoint(layer, x, use_reentrant=False)[0])
     (adds, found), (_, expected) = step(ours), step(stock)
     errors = [relative_error(found, expected), relative_error(*(step(x, on_other_tokens)[1] for x in (ours, stock)))]
+    errors.append(relative_error(*(step(layer, with_the_mean_shared_output)[1] for layer in (ours, stock))))
     for layer in (ours, stock):
         layer.router.forward = torch.no_grad()(layer.router.forward)
         layer.experts.register_forward_hook(lambda _, inputs, result: (result[0] / 2, None))
     errors.append(relative_error(step(ours)[1], step(stock)[1]))
-    return adds, max(errors)
+    return adds, torch.tensor(errors).max().item()
 
 
 def both_layouts():

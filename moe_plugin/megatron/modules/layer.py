@@ -144,10 +144,11 @@ class PluginMoELayer(MoELayer):
         result = super().preprocess(tokens, *args, **kwargs)
         if self.transport is not None:  # Our dispatchers have sent the rows off, and this runs while they travel.
             shared = self._scaled_shared(hidden_states)
-            if shared is not None and shared.dtype == hidden_states.dtype and self._fuses_sums():
+            form = tokens.dtype, tokens.shape
+            if shared is not None and (shared.dtype, shared.shape) == form and self._fuses_sums():
                 self.token_dispatcher.add_in_combine(shared)
-            else:
-                self._shared_output = shared
+                shared = None
+            self._shared_output = shared  # Also if None: a recompute may have stopped before `postprocess`.
         return result
 
     def _fuses_sums(self) -> bool:
