@@ -192,6 +192,15 @@ def no_overflow_moves_no_weights():
         assert (messages.count > 0) == moves
 
 
+def a_backward_of_the_shared_expert_alone_moves_no_weights():
+    layer = collapsed("alltoall", shared_width=7).requires_grad_(False).eval()
+    layer.shared.requires_grad_()
+    first, _ = (layer(tokens(seed).detach()) for seed in range(2))  # The second takes the slots.
+    with Messages() as messages:
+        first.sum().backward()
+    assert messages.count == 0 and layer.shared.w1.grad.any()
+
+
 def compiled(dispatcher):
     eager, layer = collapsed(dispatcher), collapsed(dispatcher)
     Step(layer).begin()
@@ -226,6 +235,7 @@ BATCHES = {
             *on_both(a_second_derivative_is_refused),
             *on_both(validation_may_keep_every_route),
             (no_overflow_moves_no_weights,),
+            (a_backward_of_the_shared_expert_alone_moves_no_weights,),
             (a_captured_backward_fills_the_slots_again,),
             *on_both(weights_that_move_before_backward_are_refused),
         ],

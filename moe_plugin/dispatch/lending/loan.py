@@ -69,10 +69,10 @@ class LendingTransfer:
 
     @eager
     def combine(self, y: Tensor, *addend: Tensor | None) -> Tensor:
-        y, loan, device = self._transfer.combine(y, *addend), self._loan, y.device
+        total, loan, device = self._transfer.combine(y, *addend), self._loan, y.device
         if y.requires_grad:  # In backward too, the matrices travel while the rows do.
-            y.register_hook(lambda _: loan.request(SideStream(device)))
-        return y
+            total.register_hook(lambda _: loan.request(SideStream(device)))
+        return total
 
 
 class Loan:
