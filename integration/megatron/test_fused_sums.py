@@ -36,16 +36,22 @@ def with_the_mean_shared_output(layer, x):
 
 def beside_stock(expert_ranks):
     start(expert=expert_ranks)
-    config = megatron_config()
+    config = megatron_config(num_moe_experts=4)
     seed(0)
     stock = moe_layer(config)
-    ours = moe_layer(config, config_from_megatron(config, experts="triton", dispatcher="alltoall"), router="ours")
-    ours.load_state_dict(stock.state_dict())
+    # Only Triton's sums show no add. The interpreter is slow, so the other cases run in torch.
+    counted, ours = (
+        moe_layer(config, config_from_megatron(config, experts=experts, dispatcher="alltoall"), router="ours")
+        for experts in ("triton", "torch")
+    )
+    for layer in (counted, ours):
+        layer.load_state_dict(stock.state_dict())
+    (adds, found), (_, expected) = step(counted), step(stock)
     with ours.experts.register_forward_hook(lambda *_: None):  # The recompute stops before the layer's last stage.
         step(ours, lambda layer, x: checkpoint(layer, x, use_reentrant=False)[0])
-    (adds, found), (_, expected) = step(ours), step(stock)
-    errors = [relative_error(found, expected), relative_error(*(step(x, on_other_tokens)[1] for x in (ours, stock)))]
-    errors.append(relative_error(*(step(layer, with_the_mean_shared_output)[1] for layer in (ours, stock))))
+    errors = [relative_error(found, expected), relative_error(step(ours)[1], expected)]
+    for run in (on_other_tokens, with_the_mean_shared_output):
+        errors.append(relative_error(step(ours, run)[1], step(stock, run)[1]))
     for layer in (ours, stock):
         layer.router.forward = torch.no_grad()(layer.router.forward)
         layer.experts.register_forward_hook(lambda _, inputs, result: (result[0] / 2, None))
