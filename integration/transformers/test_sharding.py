@@ -75,6 +75,11 @@ def with_fp32_norms():
     return model
 
 
+def with_hash_layer():
+    """In float64: the gradient of `hc_scale` is one number whose terms nearly cancel, which fp32 misses by 1e-5."""
+    return recomputed("deepseek_v4").double()
+
+
 def with_lora(family="qwen3_moe", options=(), dtype=torch.float32, **targets):
     import peft
 
@@ -104,7 +109,7 @@ CASES = {
         False,
     ),
     "nemotron_h, with latent experts": (functools.partial(recomputed, "nemotron_h", {"moe_latent_size": 8}), 2, False),
-    "deepseek_v4, with a hash layer": (functools.partial(recomputed, "deepseek_v4"), 2, False),
+    "deepseek_v4, with a hash layer": (with_hash_layer, 2, False),
     "ernie4_5_moe, whose bias is a parameter": (
         functools.partial(recomputed, "ernie4_5_moe", bias={"rate": 0.01}),
         4,
