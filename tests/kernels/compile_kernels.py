@@ -97,6 +97,8 @@ CASES = {
     "bf16-gpt-oss-as-stored": AS_STORED,
     "bf16-gpt-oss-lent": replace(AS_STORED, separate=True),
     "bf16-gpt-oss-ampere": replace(AS_STORED, capability=80),
+    "bf16-gpt-oss-blackwell": replace(AS_STORED, capability=100),
+    "bf16-geglu-blackwell": Case(*FINE, activation="geglu", capability=100),
     "fp32-gpt-oss": replace(AS_STORED, dtype=torch.float32),
     "bf16-transposed": Case(*FINE, transposed=True),
     "bf16-transposed-biases": replace(GPT_OSS, transposed=True),

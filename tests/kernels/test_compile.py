@@ -16,7 +16,6 @@ LENDING = {"plan_loans", "move_matrices", "clear_matrices"}
 ROUTER_ALONE = {"route", "add_partials", "route_backward", "count_needed_biases"}
 # A Hopper multiprocessor. Each program also pays 1 KiB of shared memory to the system.
 SHARED_BYTES, REGISTERS = 228 * 1024, 65536
-KNOWN_SPILLS = {("bf16-blackwell", "project")}  # as docs/kernels.md says
 
 
 def compile_case(case):
@@ -30,7 +29,7 @@ def compile_case(case):
     for k in kernels:
         assert not k["recompiled"], k
         assert k["scratch"] == 0 and k["atomics"] == (k["kernel"] == "count_needed_biases"), k
-        assert k["spilled"] == 0 or (case, k["kernel"]) in KNOWN_SPILLS, k
+        assert k["spilled"] == 0, k
         assert k["tma_loads"] or k["shared"] <= 64 * 1024, k
     return kernels
 
@@ -69,7 +68,7 @@ def test_hopper(case):
     "case",
     [
         *slow("fp32", "tf32", "bf16-unaligned", "bf16-ampere", "bf16-ampere-large", "bf16-ada", "bf16-blackwell"),
-        *slow("fp32-gpt-oss", "bf16-gpt-oss-ampere"),
+        *slow("fp32-gpt-oss", "bf16-gpt-oss-ampere", "bf16-gpt-oss-blackwell", "bf16-geglu-blackwell"),
     ],
 )
 def test_portable(case):

@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     # whichever multiprocessors are free, so that one which NCCL holds delays nothing.
     persistent: bool = False
     tf32: bool = False
+    registers: int | None = None  # a thread's most; otherwise ptxas decides
 
     @property
     def name(self) -> str:
@@ -46,6 +47,7 @@ class Tiling(NamedTuple):
             "PRECISION": "tf32" if self.tf32 else "ieee",
             "num_warps": self.warps,
             "num_stages": self.stages,
+            **({"maxnreg": self.registers} if self.registers and not torch.version.hip else {}),
         }
 
 
@@ -61,15 +63,17 @@ _PAIRED = Tiling(128, 128, 64, warps=4, stages=3, parts=4, resident=2, tma=True)
 # These need under 64 KiB of shared memory, and leave registers for the addresses of unaligned loads.
 PORTABLE = Tiling(64, 128, 32, warps=8, stages=3, parts=2, resident=2)
 PORTABLE_FP32 = Tiling(64, 64, 16, warps=4, stages=3, parts=2, resident=2)
-_POINTERS = Tiling(128, 128, 32, warps=8, stages=4, parts=2), PORTABLE
+_LARGE = Tiling(128, 128, 32, warps=8, stages=4, parts=2)
+# On Blackwell, ptxas spills in `gate_up` and `project` to stay at 64 registers, though two programs have room for 128.
+_ROOMY = PORTABLE._replace(registers=128)
 # With interleaved gates and ups, an epilogue on Hopper spills if it takes more activations of a row at a time.
 INTERLEAVED_PART = 16
 
 TILINGS = {
-    "gate_up": _named(_WIDE._replace(parts=1), _PAIRED._replace(parts=2), *_POINTERS),
-    "project": _named(_WIDE, _PAIRED, *_POINTERS),
-    "down_backward": _named(_WIDE._replace(parts=8), _PAIRED._replace(parts=8), *_POINTERS),
-    "weight_grad": _named(_WIDE._replace(parts=4), _PAIRED, *_POINTERS, persistent=False),
+    "gate_up": _named(_WIDE._replace(parts=1), _PAIRED._replace(parts=2), _LARGE, _ROOMY),
+    "project": _named(_WIDE, _PAIRED, _LARGE, _ROOMY),
+    "down_backward": _named(_WIDE._replace(parts=8), _PAIRED._replace(parts=8), _LARGE, PORTABLE),
+    "weight_grad": _named(_WIDE._replace(parts=4), _PAIRED, _LARGE, PORTABLE, persistent=False),
 }
 # What the candidate "triton" means on Hopper.
 HOPPER = {
@@ -98,10 +102,12 @@ def choose_tiling(operation: str, candidate: str, *operands: Tensor, unit: int =
     if dtype not in (torch.bfloat16, torch.float16):
         raise TypeError(f"the Triton experts take bfloat16, float16 or float32, not {dtype}; use backend='torch'")
     tiling = HOPPER[operation] if candidate == "triton" else TILINGS[operation][candidate]
-    if unit != 8 or (tiling.tma and not launch.hardware(operands[0].device).hopper):
+    if unit != 8:
         return PORTABLE
     for operand in operands:
         shape = operand.shape
         if operand.data_ptr() % 16 or shape[-1] % 8 or shape[0] > 2**30:  # a ragged descriptor's limit
             return PORTABLE
+    if tiling.tma and not launch.hardware(operands[0].device).hopper:
+        return TILINGS[operation][PORTABLE.name]
     return tiling
