@@ -57,6 +57,11 @@ def token_block(lanes: int, elements: int = 1024) -> dict[str, Any]:
     return {"BT": height, "num_warps": min(max(height * lanes // 256, 4), 16)}
 
 
+def register_limit(registers: int | None) -> dict[str, Any]:
+    """Lets a thread use this many registers. Without a limit, ptxas may spill to fit more programs at a time."""
+    return {"maxnreg": registers} if registers and not torch.version.hip else {}
+
+
 class Launcher:
     """A kernel with its compile-time constants. Callers cache it, so that a step does not work those out again.
 

@@ -41,7 +41,7 @@ def _launchers(size: int, rule: Rule) -> tuple[Launcher, Launcher]:
     groups = rule.num_groups if rule.group_top_k < rule.num_groups else 1
     lanes: dict[str, Any] = {"BG": next_power_of_2(groups), "BS": next_power_of_2(size // groups)}
     # Left to itself, ptxas spills at 384 experts to stay at 96 registers. Narrow routers can need more than 128.
-    registers: dict[str, Any] = {"maxnreg": 128} if size > 256 and not torch.version.hip else {}
+    registers = launch.register_limit(128 if size > 256 else None)
     selecting = Launcher(
         _route,
         N=size,

@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
     # whichever multiprocessors are free, so that one which NCCL holds delays nothing.
     persistent: bool = False
     tf32: bool = False
-    registers: int | None = None  # a thread's most; otherwise ptxas decides
+    registers: int | None = None  # the most that a thread may use; None leaves it to ptxas
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
             "PRECISION": "tf32" if self.tf32 else "ieee",
             "num_warps": self.warps,
             "num_stages": self.stages,
-            **({"maxnreg": self.registers} if self.registers and not torch.version.hip else {}),
+            **launch.register_limit(self.registers),
         }
 
 
