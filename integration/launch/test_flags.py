@@ -70,6 +70,7 @@ def test_each_job_follows_stock(tmp_path, jobs):
 def exact(folder, layout, one_microbatch, schedule):
     """With one microbatch a step, stock's global loss is the exact one."""
     job = f"{layout} {SHARDED} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 1 --train-iters 3"
+    job += " --dist-ckpt-optim-fully-reshardable"  # Megatron's default format does not load under another schedule.
     stock(f"{job} --save-interval 1 --save {folder} --exit-interval 1")
     job += f" --load {folder}"
     whole, lookup = stock(f"{job} --micro-batch-size {one_microbatch}"), training.train_step
