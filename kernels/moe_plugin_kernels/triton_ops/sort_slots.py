@@ -52,7 +52,8 @@ def _launchers(experts: int, programs: int) -> tuple[Launcher, Launcher, Launche
     lanes = next_power_of_2(experts)
     block = token_block(lanes, elements=2048) | {"E": experts, "BE": lanes}
     scanning = Launcher(_scan_counts, E=experts, BP=programs, BE=8)
-    # Triton 3.6 spills at 64 experts to stay at 48 registers. With 64, an H100 still holds all programs of 8 warps.
+    # Left to itself, Triton 3.6 spills at 64 experts. With more than 64 registers, an H100 could not hold all
+    # programs of 8 warps at once.
     placing = Launcher(_place_slots, **block, **launch.register_limit(64))
     return Launcher(_count_slots, **block), scanning, placing
 

@@ -82,6 +82,8 @@ HOPPER = {
     "down_backward": TILINGS["down_backward"]["triton_128x128x64_tma_persistent"],
     "weight_grad": TILINGS["weight_grad"]["triton_128x256x64_tma"],
 }
+# What stands in for a tiling with TMA on other GPUs.
+_WITHOUT_TMA = {operation: tilings[PORTABLE.name] for operation, tilings in TILINGS.items()}
 
 
 def suitable_tilings(operation: str, dtype: str, widths: tuple[int, int], device: torch.device) -> list[str]:
@@ -109,5 +111,5 @@ def choose_tiling(operation: str, candidate: str, *operands: Tensor, unit: int =
         if operand.data_ptr() % 16 or shape[-1] % 8 or shape[0] > 2**30:  # a ragged descriptor's limit
             return PORTABLE
     if tiling.tma and not launch.hardware(operands[0].device).hopper:
-        return TILINGS[operation][PORTABLE.name]
+        return _WITHOUT_TMA[operation]
     return tiling
