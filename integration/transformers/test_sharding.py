@@ -1,6 +1,5 @@
-"""`shard` and `ExpertParallelStrategy` on real ranks, against one process that has neither."""
+"""Whole runs with sharded models on real ranks: loading, training, resuming and saving, against one process."""
 
-import functools
 import json
 import runpy
 from pathlib import Path
@@ -12,151 +11,19 @@ import torch.distributed as dist
 import transformers
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from integration.ranks import run_ranks
 from integration.recipes.runs import as_torchrun
-from moe_plugin import ConfigError, MoE, MoEConfig, Step, shard
+from integration.transformers.models import BALANCE, ON_EXPERTS, ROWS, Stack, microbatches, one_step, stack
+from moe_plugin import ConfigError, shard
 from moe_plugin.lightning import ExpertBiasUpdate, ExpertParallelStrategy, LoadBalancing, RoutingMonitor, WindowLoader
 from moe_plugin.transformers import BalancingCallback, attach, load_pretrained, save_pretrained
-from tests.transformers.families import batch, gradients, relative_error, tiny_class, tiny_model
+from tests.transformers.families import batch, relative_error, tiny_class, tiny_model
 from tests.transformers.loops import QUIET, Tuned, rows
 
 ROOT = Path(__file__).parents[2]
-FAMILIES, STEPS, ROWS = ("qwen3_moe", "deepseek_v3"), 4, 8  # rows in a step
-BALANCE = {"scope": "exact_global", "coeff": 0.1}
-LENDING = {"policy": "rank", "factor": 1.0, "max_tokens": 12, "overflow": "lend"}
-ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-class Stack(nn.Module):
-    def __init__(self, **options):
-        super().__init__()
-        config = MoEConfig(16, 8, 8, 2, shared_width=8, balance=BALANCE, bias={"rate": 0.01}, **options)
-        self.embed, self.head = nn.Embedding(96, 16), nn.Linear(16, 96)
-        self.layers = nn.ModuleList(MoE(config) for _ in range(2))
-
-    def forward(self, input_ids, labels):
-        x = self.embed(input_ids)
-        y = self.layers[0](x)
-        y += x  # In place, as many blocks add their residual.
-        logits = self.head(y + checkpoint(self.layers[1], y, use_reentrant=False))
-        return transformers.utils.ModelOutput(loss=nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()))
-
-
-def stack(**options):
-    torch.manual_seed(0)
-    return Stack(**options)
-
-
-def recomputed(family, changes=(), **options):
-    model = attach(tiny_model(family, **dict(changes)), balance=BALANCE, **options)
-    model.gradient_checkpointing_enable()
-    return model
-
-
-def with_fp32_routers():
-    """As `from_pretrained` loads this family in bf16."""
-    model = recomputed("deepseek_v3").bfloat16()
-    for layer in model.model.layers:
-        layer.mlp.gate.float()
-    return model
-
-
-def with_fp32_norms():
-    model = recomputed("ergo").bfloat16()
-    model.model.layers[1].mlp.experts.post_expert_norm.float()
-    return model
-
-
-def with_hash_layer():
-    """In float64: the gradient of `hc_scale` is one number whose terms nearly cancel, which fp32 misses by 1e-5."""
-    return recomputed("deepseek_v4").double()
-
-
-def with_lora(family="qwen3_moe", options=(), dtype=torch.float32, **targets):
-    import peft
-
-    model = recomputed(family, **dict(options)).to(dtype)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **targets)
-    )
-
-
-# name → the model, the expert ranks, and whether it runs under bf16 autocast
-CASES = {
-    "our layer": (stack, 2, False),
-    "our layer on one replica": (stack, 4, False),
-    "our layer without expert parallelism": (stack, 1, False),
-    "our latent layer": (functools.partial(stack, latent_size=8, latent_norm=True, linear_bias=True), 2, False),
-    "our layer in bf16": (stack, 2, True),
-    "qwen3_moe": (functools.partial(recomputed, "qwen3_moe", dispatcher="allgather"), 2, False),
-    "gpt_oss": (functools.partial(recomputed, "gpt_oss"), 2, False),
-    "gpt_oss in bf16": (functools.partial(recomputed, "gpt_oss", {"num_hidden_layers": 1}), 2, True),
-    "gpt_oss, on its own experts": (functools.partial(recomputed, "gpt_oss", experts="transformers"), 2, False),
-    "ergo, with a norm in each expert": (functools.partial(recomputed, "ergo"), 2, False),
-    "ergo, with that norm in fp32": (with_fp32_norms, 2, True),
-    "gpt_oss, lending": (functools.partial(recomputed, "gpt_oss", capacity=LENDING), 4, False),
-    "gpt_oss, lending rowwise": (
-        functools.partial(recomputed, "gpt_oss", capacity=LENDING, dispatcher="rowwise"),
-        2,
-        False,
-    ),
-    "nemotron_h, with latent experts": (functools.partial(recomputed, "nemotron_h", {"moe_latent_size": 8}), 2, False),
-    "deepseek_v4, with a hash layer": (with_hash_layer, 2, False),
-    "ernie4_5_moe, whose bias is a parameter": (
-        functools.partial(recomputed, "ernie4_5_moe", bias={"rate": 0.01}),
-        4,
-        False,
-    ),
-    "our layer, lending": (functools.partial(stack, capacity=LENDING), 2, False),
-    "qwen3_moe, lending": (functools.partial(recomputed, "qwen3_moe", capacity=LENDING), 2, False),
-    "LoRA": (functools.partial(with_lora, modules_to_save=["gate"]), 2, False),
-    "LoRA on the experts": (functools.partial(with_lora, **ON_EXPERTS), 2, False),
-    "LoRA in fp32 beside more weights in bf16": (
-        functools.partial(
-            with_lora, dtype=torch.bfloat16, modules_to_save=["k_proj", "v_proj", "o_proj"], **ON_EXPERTS
-        ),
-        2,
-        True,
-    ),
-    "LoRA on the experts without expert parallelism": (functools.partial(with_lora, **ON_EXPERTS), 1, False),
-    "LoRA on gpt_oss's experts, lending": (
-        functools.partial(with_lora, "gpt_oss", {"capacity": LENDING}, **ON_EXPERTS),
-        4,
-        False,
-    ),
-    "bf16 weights with fp32 routers": (with_fp32_routers, 2, True),
-}
-QUICK = ("our layer", "our latent layer", "our layer in bf16", "bf16 weights with fp32 routers")
-
-
-def one_step(model, microbatches, bf16):
-    """The gradients, their norm, and the state after a clipped step."""
-    step, optimizer = Step(model), torch.optim.SGD(model.parameters(), 0.1)
-    step.begin(len(microbatches))
-    with step.prepass(), torch.autocast("cpu", enabled=bf16):
-        for inputs in microbatches:
-            model(**inputs)
-    for inputs in microbatches:
-        with torch.autocast("cpu", enabled=bf16):
-            loss = model(**inputs).loss
-        (loss / len(microbatches)).backward()
-    found = {name: whole(gradient) for name, gradient in gradients(model).items()}
-    norm = whole(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
-    optimizer.step()
-    step.end()
-    return found, norm, {key: whole(value).as_subclass(torch.Tensor) for key, value in model.state_dict().items()}
-
-
-def microbatches(rank=0, world=1):
-    return [default_collate([row]) for row in rows(ROWS)[rank::world]]
+FAMILIES, STEPS = ("qwen3_moe", "deepseek_v3"), 4
 
 
 def on_meta(folder):
@@ -177,14 +44,9 @@ def fit(family, model, rank=0, world=1, callbacks=(), resume=None, **options):
     return torch.tensor(module.losses).view(-1, 2).mean(1)
 
 
-def sharded_steps(cases):
-    data = microbatches(dist.get_rank(), 4)
-    return {name: one_step(shard(CASES[name][0](), CASES[name][1]), data, CASES[name][2]) for name in cases}
-
-
 def on_four_ranks(folder):
     as_torchrun()
-    rank, results = dist.get_rank(), sharded_steps(QUICK)
+    rank, results = dist.get_rank(), {}
     for family in FAMILIES:
         model, out = on_meta(folder / family), folder / f"{family}-run"
         callbacks = [ModelCheckpoint(out, "{step}", save_top_k=-1), RoutingMonitor(out / "routing", every=2)]
@@ -262,27 +124,6 @@ def two(folder, four):
 def alone(folder):
     models = {family: attach(tiny_class(family).from_pretrained(folder / family)).train() for family in FAMILIES}
     return {family: (fit(family, model), model) for family, model in models.items()}
-
-
-@pytest.fixture(scope="module")
-def further():
-    return run_ranks(4, sharded_steps, [case for case in CASES if case not in QUICK])
-
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
-)
-def test_gradients_norm_and_step_equal_one_process(request, case):
-    four = request.getfixturevalue("four" if case in QUICK else "further")
-    build, _, bf16 = CASES[case]
-    (found, norm, state), tolerance = four[-1][case], 3e-2 if bf16 else 1e-5
-    expected, expected_norm, expected_state = one_step(build(), microbatches(), bf16)
-    assert found.keys() == expected.keys() and state.keys() == expected_state.keys()
-    assert expected_norm > 0.1 and relative_error(norm, expected_norm) < tolerance
-    for name in expected:
-        assert relative_error(found[name], expected[name]) < tolerance, name
-    for key in expected_state:
-        assert relative_error(state[key], expected_state[key]) < tolerance, key
 
 
 def mean_curve(ranks, family):
